@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SAMPLES ?= ../shared/samples
+
+.PHONY: install run test lint check-samples bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+run: install
+	$(BIN)/trainmark run --quick
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-samples: install
+	TRAINMARK_SAMPLES='$(SAMPLES)' $(BIN)/python -m pytest -m samples
+
+bench: install
+	$(BIN)/python benchmarks/loop_overhead.py
+	$(BIN)/python benchmarks/start_up.py
+	$(BIN)/python benchmarks/quick_suite.py

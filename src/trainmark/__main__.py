@@ -1,0 +1,3 @@
+from trainmark.cli.app import main
+
+main()

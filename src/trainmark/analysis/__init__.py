@@ -1,0 +1,1 @@
+"""Pure functions from recorded trials to verdicts, rates, scores and findings."""

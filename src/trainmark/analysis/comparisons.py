@@ -1,0 +1,91 @@
+"""Compares the cases of one run that differ on one axis, round by round."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from trainmark.analysis import intervals
+from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.results import CaseResult
+from trainmark.plan.cases import Case, Value
+from trainmark.plan.order import blocks
+
+MARGIN = 0.02
+_MOST_ROUNDS_TO_SUGGEST = 1000
+
+
+@dataclass(frozen=True)
+class Comparison:
+    workload: str
+    axis: str
+    baseline: Value
+    other: Value
+    baseline_case: str
+    other_case: str
+    ratio: Estimate
+    verdict: str
+    pairs: int
+    rounds_to_settle: int | None  # None if it is settled, or if no sensible number would do
+
+
+def verdict(ratio: Estimate, margin: float) -> str:
+    if ratio.low is None or ratio.high is None:
+        return "unclear"
+    if ratio.low > 1 + margin:
+        return "faster"
+    if ratio.high < 1 - margin:
+        return "slower"
+    return "same" if ratio.low >= 1 - margin and ratio.high <= 1 + margin else "unclear"
+
+
+def rounds_to_settle(ratio: Estimate, rounds: int, margin: float) -> int | None:
+    """A guess that the median stays put while the interval narrows with the root of the rounds."""
+    if verdict(ratio, margin) != "unclear":
+        return None
+    if ratio.low is None or ratio.high is None:
+        return intervals.LEAST_ROUNDS
+    gap = abs(abs(ratio.value - 1) - margin)
+    reach = (ratio.high - ratio.low) / 2
+    if reach * math.sqrt(rounds) > gap * math.sqrt(_MOST_ROUNDS_TO_SUGGEST):
+        return None
+    return max(rounds + 2, math.ceil(rounds * (reach / gap) ** 2))
+
+
+def paired_ratios(baseline: CaseResult, other: CaseResult) -> list[float]:
+    """A pair that an interruption split was not measured side by side, and is left out."""
+    before = {(one.round, one.leg): one.rate for one in baseline.rounds}
+    return [
+        one.rate / rate for one in other.rounds if one.rate and (rate := before.get((one.round, one.leg)))
+    ]
+
+
+def pairs(cases: Sequence[Case]) -> Iterator[tuple[str, Case, Case]]:
+    """Each axis, baseline and other case that differ on that axis alone."""
+    for block in blocks(cases):
+        by_place = {tuple(case.varied.items()): case for case in block}
+        for axis, first in block[0].varied.items():
+            for case in block:
+                if case.varied[axis] != first:
+                    yield axis, by_place[tuple({**case.varied, axis: first}.items())], case
+
+
+def compare_cases(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> list[Comparison]:
+    found = []
+    for axis, baseline, other in pairs(cases):
+        if ratios := paired_ratios(results[baseline.id], results[other.id]):
+            ratio = intervals.median(ratios)
+            found.append(
+                Comparison(
+                    workload=other.workload,
+                    axis=axis,
+                    baseline=baseline.varied[axis],
+                    other=other.varied[axis],
+                    baseline_case=baseline.id,
+                    other_case=other.id,
+                    ratio=ratio,
+                    verdict=verdict(ratio, MARGIN),
+                    pairs=len(ratios),
+                    rounds_to_settle=rounds_to_settle(ratio, len(ratios), MARGIN),
+                )
+            )
+    return found

@@ -1,0 +1,91 @@
+"""What a reader should know before trusting a rate. None of these fails a case."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trainmark.analysis.results import CaseResult
+from trainmark.plan.cases import Case
+from trainmark.store.records import Run, Setup, Trial
+
+MOST_OTHER_CPU = 0.1
+MOST_DRIFT = 0.1
+MOST_WAIT = 0.5
+LAGGING_SHARE = 0.1
+_LEAST_SECONDS_FOR_DRIFT = 2.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+    cases: list[str] = field(default_factory=list)
+
+
+def _load_findings(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+    loads = [(trial, load) for trial in trials for load in trial.ending.loads.values()]
+    if any((load.other_cpu_share or 0) > MOST_OTHER_CPU for _, load in loads):
+        yield (
+            "other load",
+            f"Other processes took over {MOST_OTHER_CPU:.0%} of the CPU time. Use an idle machine.",
+        )
+    for trial, load in loads:
+        for device in (one.member.device for one in trial.measurements):
+            if load.device_processes.get(device, 0) > 1:
+                yield "other load", f"Another process was using {device}. Ask for the device exclusively."
+            if reasons := load.throttled.get(device):
+                yield "throttled", f"The clocks of {device} were throttled ({', '.join(reasons)})."
+
+
+def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+    yield from _load_findings(trials)
+    windows = [trial.measurements[0].window for trial in trials]
+    drifts = [
+        one.drift for one in windows if one.drift is not None and one.seconds >= _LEAST_SECONDS_FOR_DRIFT
+    ]
+    if drifts and abs(statistics.median(drifts)) > MOST_DRIFT:
+        yield (
+            "drift",
+            f"The rate moved by over {MOST_DRIFT:.0%} within a window. Try longer ones with --seconds.",
+        )
+    if case.definition.trains and (result.data_wait or 0) > MOST_WAIT:
+        yield "input-bound", "The step mostly waited for input, so the rate is the input pipeline's."
+    if any(one.emulated for trial in trials for one in trial.measurements):
+        yield "emulated", f"This processor emulates {case.axes.precision}, which is far slower than native."
+    if len({trial.measurements[0].threads for trial in trials}) > 1:
+        yield "threads", "The rounds ran with different numbers of threads."
+    if names := sorted({name for trial in trials for one in trial.measurements for name in one.unreadable}):
+        yield "unreadable", f"Images that could not be read were skipped: {', '.join(names[:5])}."
+    for index, rate in enumerate(result.copy_rates):
+        others = statistics.median(result.copy_rates[:index] + result.copy_rates[index + 1 :])
+        if rate < (1 - LAGGING_SHARE) * others:
+            member = trials[-1].measurements[index].member
+            where = f"{member.device} on {member.host} (copy {index})"
+            yield "lagging device", f"{where} is over {LAGGING_SHARE:.0%} slower than the other copies."
+
+
+def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
+    if setup.device == "cpu" and run.manifest.plan.device == "auto":
+        yield Finding("device", "No accelerator is present or allocated, so this run measured the CPU.")
+    legs = {trial.ending.leg for trials in run.trials.values() for trial in trials}
+    if len(legs) > 1:
+        yield Finding("resumed", f"The run was resumed: its trials come from {len(legs)} separate starts.")
+        environments = [leg.environment for leg in run.legs if leg.number in legs]
+        names = {name for one in environments for name in one}
+        if changed := sorted(name for name in names if len({one.get(name) for one in environments}) > 1):
+            yield Finding("resumed", f"These variables differed between the starts: {', '.join(changed)}.")
+    if run.damaged:
+        yield Finding(
+            "damaged",
+            f"{len(run.damaged)} trials have damaged files and are left out, such as {run.damaged[0]}. "
+            "--resume runs them again.",
+        )
+
+
+def find(run: Run, setup: Setup, results: Mapping[str, CaseResult]) -> list[Finding]:
+    grouped: dict[tuple[str, str], list[str]] = {}
+    for case in setup.cases:
+        if results[case.id].status == "ok":
+            for found in dict.fromkeys(_case_findings(case, results[case.id], run.trials[case.id])):
+                grouped.setdefault(found, []).append(case.id)
+    return [*_run_findings(run, setup), *(Finding(*found, cases) for found, cases in grouped.items())]

@@ -1,0 +1,75 @@
+"""Distribution-free 95% intervals."""
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+LEAST_ROUNDS = 6  # with fewer, even the whole range holds the median less than 95% of the time
+_TAIL = 0.025
+_MOST_FOR_EXACT_RANK_SUMS = 900
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low and self.low * factor, self.high and self.high * factor)
+
+
+def _within_tail(counts: Sequence[int], total: int) -> int:
+    """How many of the first counts fit into one tail of 2.5%."""
+    seen = 0
+    for index, count in enumerate(counts):
+        seen += count
+        if seen * round(1 / _TAIL) > total:
+            return index
+    return len(counts)
+
+
+@functools.cache
+def _order_statistic(count: int) -> int:
+    return _within_tail([math.comb(count, below) for below in range(count + 1)], 2**count)
+
+
+def median(values: Sequence[float]) -> Estimate:
+    """The median, between the k-th smallest and the k-th largest value."""
+    ordered, k = sorted(values), _order_statistic(len(values))
+    middle = statistics.median(ordered)
+    return Estimate(middle, ordered[k - 1], ordered[-k]) if k else Estimate(middle)
+
+
+@functools.cache
+def _rank_sum_statistic(first: int, second: int) -> int:
+    pairs = first * second
+    if pairs > _MOST_FOR_EXACT_RANK_SUMS:
+        return int(pairs / 2 - 1.96 * math.sqrt(pairs * (first + second + 1) / 12))
+    # Mann and Whitney's U is distributed as the coefficients of a Gaussian binomial.
+    counts = [1] + [0] * pairs
+    for step in range(1, first + 1):
+        for u in reversed(range(second + step, pairs + 1)):
+            counts[u] -= counts[u - second - step]
+        for u in range(step, pairs + 1):
+            counts[u] += counts[u - step]
+    return _within_tail(counts, math.comb(first + second, first))
+
+
+def unpaired_ratio(baseline: Sequence[float], other: Sequence[float]) -> Estimate:
+    """The ratio of medians, with the interval that inverts the Mann-Whitney test."""
+    value = statistics.median(other) / statistics.median(baseline)
+    if min(len(baseline), len(other)) < LEAST_ROUNDS:
+        return Estimate(value)
+    ratios = sorted(after / before for before in baseline for after in other)
+    k = _rank_sum_statistic(len(baseline), len(other))
+    return Estimate(value, min(value, ratios[k - 1]), max(value, ratios[-k]))
+
+
+def slow_limit(values: Sequence[float], least_share: float = 0.1) -> float:
+    """Below this a value is an outlier: 3.5 robust deviations and `least_share` under the median."""
+    middle = statistics.median(values)
+    deviation = 1.4826 * statistics.median(abs(value - middle) for value in values)
+    return middle - max(3.5 * deviation, least_share * middle)

@@ -1,0 +1,123 @@
+"""From a case's trials to its status and its rate."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainmark.analysis import intervals
+from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.verification import verify
+from trainmark.plan.cases import Axes, Case
+from trainmark.store.records import Trial
+from trainmark.worker.protocol import Measurement
+
+FAILURES_TO_DROP = 2
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    round: int
+    leg: int
+    status: str
+    reason: str | None
+    rate: float | None
+    folder: str
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    id: str
+    workload: str
+    weight: float
+    status: str
+    reason: str | None
+    axes: Axes
+    unit: str
+    tags: list[str]
+    rate: Estimate | None = None
+    rates: list[float] = field(default_factory=list)
+    slow_rounds: list[int] = field(default_factory=list)
+    data_wait: float | None = None
+    hosts: list[str] = field(default_factory=list)
+    threads: int | None = None
+    copy_rates: list[float] = field(default_factory=list)
+    evidence: dict[str, Any] = field(default_factory=dict)
+    rounds: list[RoundResult] = field(default_factory=list)
+    log: str | None = None  # the folder of the first trial that went wrong
+
+
+def process_rate(measurement: Measurement) -> float:
+    return measurement.window.items / measurement.window.seconds
+
+
+def trial_rate(case: Case, measurements: Sequence[Measurement]) -> float:
+    """Ranks: all their items over the slowest one's time. Copies: the mean of their rates."""
+    if case.axes.copies > 1:
+        return statistics.fmean(map(process_rate, measurements))
+    return sum(one.window.items for one in measurements) / max(one.window.seconds for one in measurements)
+
+
+def is_dropped(statuses: Sequence[str]) -> bool:
+    """More rounds of a case that cannot run, or keeps failing, would only cost time."""
+    last = statuses[-FAILURES_TO_DROP:]
+    return "unsupported" in statuses or (len(last) == FAILURES_TO_DROP and "ok" not in last)
+
+
+def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
+    first = trial.measurements[0]
+    checks = verify(case, device, trial.measurements)
+    return {
+        "round": trial.round,
+        **{name: {"result": one.result, "reason": one.reason, **one.facts} for name, one in checks.items()},
+        "window": vars(first.window),
+        "parameters": sum(part.parameters for part in first.parts),
+        "applied": first.applied,
+        "details": first.details,
+    }
+
+
+def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
+    bad = next((trial for trial in trials if trial.ending.status != "ok"), None)
+    rounds = [
+        RoundResult(
+            trial.round,
+            trial.ending.leg,
+            trial.ending.status,
+            trial.ending.reason,
+            None if bad else trial_rate(case, trial.measurements),
+            trial.folder,
+        )
+        for trial in trials
+    ]
+    fields: dict[str, Any] = {"status": "pending", "reason": "it has not run yet", "rounds": rounds}
+    shown = bad or (trials[-1] if trials else None)
+    if shown:
+        fields.update(status=shown.ending.status, reason=shown.ending.reason, log=bad and bad.folder)
+    if shown and shown.measurements:
+        fields.update(
+            hosts=[one.member.host for one in shown.measurements],
+            threads=shown.measurements[0].threads,
+            evidence=_evidence(case, device, shown),
+        )
+    if rates := [one.rate for one in rounds if one.rate is not None]:
+        limit = intervals.slow_limit(rates)
+        waits = [max(one.window.wait_seconds / one.window.seconds for one in t.measurements) for t in trials]
+        copies = zip(*(trial.measurements for trial in trials), strict=True) if case.axes.copies > 1 else ()
+        fields.update(
+            rate=intervals.median(rates),
+            rates=rates,
+            slow_rounds=[one.round for one in rounds if one.rate is not None and one.rate < limit],
+            data_wait=min(1.0, statistics.median(waits)),
+            copy_rates=[statistics.median(map(process_rate, copy)) for copy in copies],
+        )
+    weight = int(case.weight) if float(case.weight).is_integer() else case.weight
+    return CaseResult(
+        case.id,
+        case.workload,
+        weight,
+        axes=case.axes,
+        unit=f"{case.definition.unit}/s",
+        tags=case.tags,
+        **fields,
+    )

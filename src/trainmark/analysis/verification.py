@@ -1,0 +1,146 @@
+"""Judges a trial by its evidence. A rate counts only if every check holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainmark.plan.cases import Case
+from trainmark.worker.protocol import Measurement
+
+LEAST_PRECISION_SHARE = 0.9
+LEAST_DEVICE_SHARE = 0.99
+MOST_SKIPPED_UPDATES = 0.1
+MOST_UNREADABLE_IMAGES = 0.01
+
+Measurements = Sequence[Measurement]
+
+
+@dataclass(frozen=True)
+class Check:
+    result: str  # "passed", "failed" or "not applicable"
+    reason: str | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def _judge(failures: Sequence[str], **facts: Any) -> Check:
+    return Check("failed", failures[0], facts) if failures else Check("passed", None, facts)
+
+
+def _share(flops: dict[str, int], key: str) -> float:
+    return flops.get(key, 0) / sum(flops.values()) if flops else 0.0
+
+
+def _most_else(flops: dict[str, int], key: str) -> str:
+    return max((name for name in flops if name != key), key=flops.__getitem__)
+
+
+def _precision(case: Case, measurements: Measurements) -> Check:
+    asked = case.axes.precision
+    worst = min((one.arithmetic for one in measurements), key=lambda one: _share(one.by_precision, asked))
+    share, failures = _share(worst.by_precision, asked), []
+    if not worst.by_precision:
+        failures.append("no matrix, convolution, recurrent or attention arithmetic was seen in a step")
+    elif share < LEAST_PRECISION_SHARE:
+        other = _most_else(worst.by_precision, asked)
+        failures.append(
+            f"the precision asked for was {asked}, but only {share:.0%} of the arithmetic ran in it; "
+            f"{_share(worst.by_precision, other):.0%} ran in {other}"
+        )
+    for one in measurements:
+        if asked in ("fp32", "tf32") and one.arithmetic.flags != one.arithmetic.flags_after:
+            failures.append(f"the precision flags changed during the trial, to {one.arithmetic.flags_after}")
+    emulated = any(one.emulated for one in measurements)
+    return _judge(
+        failures, asked=asked, share=share, flops=worst.by_precision, flags=worst.flags, emulated=emulated
+    )
+
+
+def _device(measurements: Measurements) -> Check:
+    shares = [_share(one.arithmetic.by_device, one.member.device) for one in measurements]
+    failures = [
+        f"{1 - share:.0%} of the arithmetic ran on the device "
+        f"{_most_else(one.arithmetic.by_device, one.member.device)}, not on {one.member.device}"
+        for one, share in zip(measurements, shares, strict=True)
+        if one.arithmetic.by_device and share < LEAST_DEVICE_SHARE
+    ]
+    if not all(one.arithmetic.by_device for one in measurements):
+        failures.append("no arithmetic was seen on the device")
+    return _judge(failures, share=min(shares), models=sorted({one.device_model for one in measurements}))
+
+
+def _trained(measurements: Measurements) -> Check:
+    failures = []
+    for part in (part for one in measurements for part in one.parts):
+        if part.non_finite_losses:
+            failures.append(
+                f"the loss of {part.name} was not finite (NaN or inf) {part.non_finite_losses} times"
+            )
+        elif not part.weights_finite:
+            failures.append(f"the weights of {part.name} ended not finite (NaN or inf)")
+        elif not part.timed_updates:
+            failures.append(f"{part.name} was never updated in the timed window")
+        elif part.skipped_updates > MOST_SKIPPED_UPDATES * part.timed_updates:
+            failures.append(
+                f"the loss scaler skipped {part.skipped_updates} of {part.timed_updates} timed updates "
+                f"of {part.name}"
+            )
+        elif not part.weights_changed:
+            failures.append(f"the weights of {part.name} did not change")
+    if not all(one.parts for one in measurements):
+        failures.append("there was no part to train")
+    return _judge(failures, parts=[vars(part) for part in measurements[0].parts])
+
+
+def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
+    members, failures = [one.member for one in measurements], []
+    expected = list(range(case.processes))
+    if [member.process for member in members] != expected or any(
+        one.members != members for one in measurements
+    ):
+        seen = min(len(one.members) for one in measurements)
+        failures.append(
+            f"a collective showed {seen} ranks where {case.processes} distinct ones were expected"
+        )
+    if device != "cpu" and len({(member.host, member.device) for member in members}) < len(members):
+        failures.append("two ranks ran on the same device")
+    if len({one.window.steps for one in measurements}) > 1:
+        failures.append("the ranks timed different numbers of steps")
+    replicas = {tuple(part.checksum for part in one.parts) for one in measurements}
+    equal = len(replicas) == 1 if case.axes.ranks > 1 and case.definition.trains else None
+    if equal is False:
+        failures.append(
+            "the ranks ended with different parameters; is the Part called, rather than its module?"
+        )
+    return _judge(failures, members=[vars(member) for member in members], parameters_equal=equal)
+
+
+def _input(measurements: Measurements) -> Check:
+    skipped = sum(one.images_skipped for one in measurements)
+    tried = skipped + sum(one.images_read for one in measurements)
+    names = sorted({name for one in measurements for name in one.unreadable})
+    failures = []
+    if skipped > MOST_UNREADABLE_IMAGES * tried:
+        failures.append(f"{skipped} of {tried} images could not be read, such as {names[0]}")
+    if not all(one.window.items > 0 and one.window.seconds > 0 for one in measurements):
+        failures.append("the timed window processed no items")
+    return _judge(failures, images_skipped=skipped, unreadable=names)
+
+
+def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
+    no_model = Check("not applicable", "there is no model")
+    trains = case.definition.trains
+    return {
+        "precision": _precision(case, measurements) if trains else no_model,
+        "device": _device(measurements) if trains else no_model,
+        "trained": _trained(measurements) if trains else no_model,
+        "distributed": (
+            _distributed(case, device, measurements)
+            if case.processes > 1
+            else Check("not applicable", "there is one process")
+        ),
+        "input": _input(measurements),
+    }
+
+
+def first_failure(checks: dict[str, Check]) -> str | None:
+    return next((check.reason for check in checks.values() if check.result == "failed"), None)

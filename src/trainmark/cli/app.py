@@ -1,0 +1,43 @@
+"""The command line's entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from trainmark import __version__
+from trainmark.cli import compare, doctor, listing, report, run
+from trainmark.cli.output import BAD_INPUT
+from trainmark.errors import UserError
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+app.command("run")(run.run)
+app.command("list")(listing.list_workloads)
+app.command("doctor")(doctor.doctor)
+app.command("report")(report.report)
+app.command("compare")(compare.compare)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"trainmark {__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Benchmark deep-learning training, offline, with evidence and uncertainty for every number."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="trainmark")
+    except UserError as error:
+        print(f"trainmark: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        sys.exit(BAD_INPUT)

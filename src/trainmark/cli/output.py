@@ -1,0 +1,39 @@
+"""The options for output that every command shares, and the exit codes."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainmark.errors import UserError, suggest
+
+NOT_OK, BAD_INPUT, STOPPED = 1, 2, 3
+_FORMATS = ("text", "json", "csv", "md")
+
+
+def _check_format(name: str) -> str:
+    word = name.strip().lower().replace("markdown", "md")
+    if word not in _FORMATS:
+        raise UserError(f"--format: unknown value '{name}'.{suggest(word, _FORMATS)}")
+    return word
+
+
+Format = Annotated[
+    str, typer.Option("--format", metavar="|".join(_FORMATS), callback=_check_format, help="Output format.")
+]
+Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")]
+
+
+def deliver(text: str, output: Path | None = None) -> None:
+    if output is None:
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+        return
+    try:
+        output.expanduser().write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(
+            f"--output {output} cannot be written: {error.strerror}. Choose another path."
+        ) from error

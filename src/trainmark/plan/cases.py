@@ -1,0 +1,183 @@
+"""Expands a plan into cases, and says which of them make up each score."""
+
+import hashlib
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainmark.errors import UserError
+from trainmark.plan.catalog import Definition
+from trainmark.plan.placement import Node
+from trainmark.plan.plan import Plan
+from trainmark.plan.selection import Selected
+from trainmark.worker.protocol import Source
+
+GENERATED = "generated"
+MOST_CASES = 100_000
+
+Value = int | str
+
+
+@dataclass(frozen=True)
+class Axes:
+    size: str
+    batch: int
+    precision: str
+    ranks: int = 1
+    copies: int = 1
+    data: str = GENERATED
+    strategy: str = "ddp"
+    framework: str = "torch"
+    stack: str = "default"
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    workload: str
+    definition: Definition
+    axes: Axes
+    weight: float = 0.0
+    tags: list[str] = field(default_factory=list)
+    varied: dict[str, Value] = field(default_factory=dict)  # its place among its workload's cases
+    widest: int = 1  # the most processes among the cases that it is compared with
+    modified: list[str] = field(default_factory=list)  # the axes on which it departs from the suite
+
+    @property
+    def processes(self) -> int:
+        return self.axes.ranks * self.axes.copies
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """One combination of the axes that the user varied, and its weighted cases."""
+
+    axes: dict[str, Value]
+    cases: list[str]
+
+
+def slug(text: str) -> str:
+    """A name that is safe in a path. Different texts give different slugs."""
+    if re.fullmatch(r"[a-z0-9_]{1,40}", text):
+        return text
+    safe = re.sub(r"[^a-z0-9_]+", "_", text.lower()).strip("_")[-24:]
+    return f"{safe}_{hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:6]}"
+
+
+def case_id(workload: str, axes: Axes) -> str:
+    """It depends on the case alone. An axis at its default adds nothing, so new axes change no id."""
+    parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
+    parts += [f"x{axes.copies}"] if axes.copies > 1 else []
+    parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
+    return "-".join(parts)
+
+
+def _ladder(nodes: Sequence[Node], device: str) -> list[int]:
+    top = min(2, nodes[0].slots) if device == "cpu" else nodes[0].slots
+    return [*(2**power for power in range((top - 1).bit_length())), top]
+
+
+def _data_of(one: Selected, plan: Plan, sources: Mapping[str, Source]) -> list[str]:
+    readable = [data.name for data in plan.data if sources[data.name].kind == one.definition.reads]
+    own = one.entry.data
+    if own and not readable and sources[own.name].kind != one.definition.reads:
+        raise UserError(f"The suite gives {one.name} the data {own.name}, which it cannot read. Remove that.")
+    return readable or [own.name if own else GENERATED]
+
+
+def _cases_of(
+    one: Selected, plan: Plan, size: str, device: str, nodes: Sequence[Node], sources: Mapping[str, Source]
+) -> Iterator[Case]:
+    definition, entry = one.definition, one.entry
+    usual: dict[str, Value] = {
+        "batch": entry.batch.get(size, definition.batch[size]),
+        "precision": entry.precision or definition.precision,
+        "data": entry.data.name if entry.data else GENERATED,
+    }
+    climbs = definition.scales and not plan.ranks
+    ranks = _ladder(nodes, device) if climbs else plan.ranks or [1]
+    values: dict[str, Sequence[Any]] = {
+        "batch": plan.batch or [usual["batch"]],
+        "precision": (definition.trains and plan.precision) or [usual["precision"]],
+        "data": _data_of(one, plan, sources),
+        "ranks": ranks,
+    }
+    usual_copies = 1 if device == "cpu" else nodes[0].slots
+    copies = (plan.copies or usual_copies) if ranks == [1] and not climbs else 1
+    slots = sum(node.slots for node in nodes)
+    widest = max([copies, *(count for count in ranks if count <= slots)])
+    for combination in itertools.product(*values.values()):
+        chosen = dict(zip(values, combination, strict=True))
+        axes = Axes(size=size, copies=copies, **chosen)
+        modified = [axis for axis, value in usual.items() if chosen[axis] != value]
+        modified += ["ranks"] if definition.scales and plan.ranks else []
+        modified += ["copies"] if ranks == [1] and not climbs and copies != usual_copies else []
+        yield Case(
+            id=case_id(one.name, axes),
+            workload=one.name,
+            definition=definition,
+            axes=axes,
+            weight=entry.weight / (len(ranks) if climbs else 1),
+            tags=entry.tags,
+            varied={axis: value for axis, value in chosen.items() if len(values[axis]) > 1},
+            widest=widest,
+            modified=modified,
+        )
+
+
+def _axes_of(plan: Plan) -> dict[str, Sequence[Value]]:
+    axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
+    axes["data"] = [data.name for data in plan.data]
+    return {axis: values for axis, values in axes.items() if len(values) > 1}
+
+
+def expand(
+    selected: Sequence[Selected],
+    plan: Plan,
+    size: str,
+    device: str,
+    nodes: Sequence[Node],
+    sources: Mapping[str, Source],
+) -> list[Case]:
+    """A workload's first case has the baseline's value on every axis."""
+    count = len(selected) * math.prod(len(values) for values in _axes_of(plan).values())
+    if count > MOST_CASES:
+        raise UserError(
+            f"The axes multiply to {count:,} cases, over the limit of {MOST_CASES:,}. Vary fewer."
+        )
+    if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
+        raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
+    for data in plan.data:
+        kind = sources[data.name].kind
+        if not any(one.definition.reads == kind for one in selected):
+            raise UserError(
+                f"--data {data.name} holds {kind}, which none of these workloads reads. "
+                "`trainmark list` shows what each one reads."
+            )
+    return [case for one in selected for case in _cases_of(one, plan, size, device, nodes, sources)]
+
+
+def scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
+    """A workload that an axis does not reach, as precision does not reach `loader`, counts in every score."""
+    axes = _axes_of(plan)
+    blocks: dict[str, dict[tuple[Value | None, ...], list[Case]]] = {}
+    for case in cases:
+        if case.weight:
+            place = tuple(case.varied.get(axis) for axis in axes)
+            blocks.setdefault(case.workload, {}).setdefault(place, []).append(case)
+    reached = {
+        name: [{place[n] for place in block} for n in range(len(axes))] for name, block in blocks.items()
+    }
+    found: dict[tuple[str, ...], Scoring] = {}
+    for combination in itertools.product(*axes.values()):
+        ids = []
+        for name, block in blocks.items():
+            choices = zip(combination, reached[name], next(iter(block)), strict=True)
+            ids += [
+                case.id for case in block[tuple(want if want in has else base for want, has, base in choices)]
+            ]
+        found.setdefault(tuple(ids), Scoring(dict(zip(axes, combination, strict=True)), ids))
+    return [scoring for scoring in found.values() if scoring.cases]

@@ -1,0 +1,40 @@
+"""What the driver knows of a workload without importing it."""
+
+import functools
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, RootModel
+
+from trainmark.plan import files
+
+SUITES = Path(__file__).parent.parent / "suites"
+
+
+class Definition(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    definition: str
+    summary: str
+    unit: str
+    batch: dict[str, int]
+    precision: str = "fp32"
+    reads: str | None = None
+    generates: bool = False  # with no --data it reads generated JPEG files
+    trains: bool = True
+    scales: bool = False  # it runs on 1, 2, 4, ... ranks unless told otherwise
+    digest: str | None = None  # of a user's file
+    model: str | None = None  # torchvision's name for a classifier
+
+
+CLASSIFIER = Definition(
+    definition="classifier:Classifier",
+    summary="Any torchvision classifier, such as resnet50 or inception_v3",
+    unit="images",
+    batch={"full": 64, "small": 4, "tiny": 2},
+    reads="images",
+)
+
+
+@functools.cache
+def built_in() -> dict[str, Definition]:
+    return files.load(RootModel[dict[str, Definition]], SUITES / "workloads.toml", "catalogue").root

@@ -1,0 +1,84 @@
+"""Which workloads a plan runs, and what defines each."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmark.errors import UserError, suggest
+from trainmark.plan import catalog
+from trainmark.plan.catalog import Definition
+from trainmark.plan.plan import Plan
+from trainmark.plan.suite import Entry, Suite
+from trainmark.plan.values import is_file_name
+from trainmark.worker.protocol import Description
+
+
+@dataclass(frozen=True)
+class Selected:
+    name: str
+    entry: Entry
+    definition: Definition
+
+
+def select(plan: Plan, suite: Suite) -> dict[str, Entry]:
+    """The entries to run. A workload from outside the suite has no weight."""
+    entries = {} if plan.workloads else dict(suite.workloads)
+    for given in plan.workloads:
+        if is_file_name(given):
+            name, entry = Path(given).stem, Entry(workload=given, weight=0)
+            if name.lower() in suite.workloads or name in entries:
+                name = Path(given).name  # it must not pass for the suite's workload of that name
+            if name in entries:
+                raise UserError(f"Two workload files are called {name}. Rename one.")
+        else:
+            name, entry = given.lower(), suite.workloads.get(given.lower(), Entry(weight=0))
+        entries[name] = entry
+    known = {name.lower(): name for name in (*suite.workloads, *entries)}
+    for name in plan.skip:
+        if name.lower() not in known:
+            raise UserError(f"--skip: '{name}' is not among the workloads.{suggest(name, known)}")
+        entries.pop(known[name.lower()], None)
+    if not entries:
+        raise UserError("--skip leaves no workload to run. Skip fewer.")
+    for entry in entries.values():
+        if entry.workload and is_file_name(entry.workload):
+            file_digest(entry.workload)
+    return entries
+
+
+def file_digest(path: str) -> str:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except OSError as error:
+        raise UserError(
+            f"The workload file {path} cannot be read: {error.strerror}. Check the path."
+        ) from error
+
+
+def define(
+    entries: dict[str, Entry],
+    suite: Suite,
+    classifiers: Sequence[str],
+    describe: Callable[[str], Description],
+) -> list[Selected]:
+    selected = []
+    for name, entry in entries.items():
+        target = entry.workload or name
+        if is_file_name(target):
+            definition = Definition(definition=target, digest=file_digest(target), **vars(describe(target)))
+        elif target.lower() in catalog.built_in():
+            definition = catalog.built_in()[target.lower()]
+        elif target.lower() in classifiers:
+            definition = catalog.CLASSIFIER.model_copy(update={"model": target.lower()})
+        else:
+            known = {*catalog.built_in(), *suite.workloads, *classifiers} - {target}
+            missing = (
+                "" if classifiers else " torchvision's classifiers need torchvision, which does not import."
+            )
+            raise UserError(
+                f"There is no workload '{target}'.{suggest(target, sorted(known))}{missing} "
+                "`trainmark list` shows them; your own is the path of a .py file."
+            )
+        selected.append(Selected(name, entry, definition))
+    return selected

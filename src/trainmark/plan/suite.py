@@ -1,0 +1,67 @@
+"""A suite: workloads with weights."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from trainmark.errors import UserError, suggest
+from trainmark.plan import files
+from trainmark.plan.catalog import SUITES
+from trainmark.plan.values import Count, Data, Precision, Size, WorkloadName
+from trainmark.worker.protocol import SIZES
+
+BUILT_IN = ("classic",)
+
+
+class Entry(files.Table):
+    workload: WorkloadName | None = None  # what to run, where that is not the entry's own name
+    weight: Annotated[files.Number, Field(ge=0, le=1e9)] = 1.0
+    tags: Annotated[list[str], BeforeValidator(files.split_commas)] = []
+    batch: dict[Size, Count] = Field(default_factory=dict)
+    precision: Precision | None = None
+    data: Data | None = None
+
+    @field_validator("batch", mode="before")
+    @classmethod
+    def _one_for_all_sizes(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else dict.fromkeys(SIZES, value)
+
+
+class Suite(files.Table):
+    name: str = ""
+    version: Annotated[str, BeforeValidator(str)] = "1"
+    workloads: dict[str, Entry]
+
+    @field_validator("workloads", mode="before")
+    @classmethod
+    def _bare_weights(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("write a table for each workload, such as [workloads.wlm].")
+        entries = {}
+        for key, entry in value.items():
+            if (name := key.strip().lower()) in entries:
+                raise files.KeyNameError(key, f"'{key}' is given twice. Remove one.")
+            entries[name] = entry if isinstance(entry, dict | Entry) else {"weight": entry}
+        return entries
+
+    @model_validator(mode="after")
+    def _has_weight(self) -> "Suite":
+        if not any(entry.weight for entry in self.workloads.values()):
+            raise ValueError("no workload has a weight above 0. Give at least one a weight.")
+        return self
+
+
+def is_suite_file(name: str) -> bool:
+    return name.lower() not in BUILT_IN and ("." in name or os.sep in name or os.path.isfile(name))
+
+
+def load_suite(name: str) -> Suite:
+    if name.lower() in BUILT_IN:
+        return files.load(Suite, SUITES / f"{name.lower()}.toml", "suite")
+    if not is_suite_file(name):
+        raise UserError(f"There is no suite '{name}'.{suggest(name, BUILT_IN)} Or give a TOML file's path.")
+    path = Path(name).expanduser()
+    suite = files.load(Suite, path, "suite")
+    return suite if suite.name else suite.model_copy(update={"name": path.stem})

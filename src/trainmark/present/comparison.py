@@ -1,0 +1,68 @@
+"""Two runs side by side."""
+
+from trainmark.analysis.between import CaseComparison, RunComparison
+from trainmark.analysis.intervals import Estimate
+from trainmark.present.document import Document, Table, number, section, span
+from trainmark.present.formats import View
+from trainmark.present.report import with_interval
+
+
+def _value(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
+
+
+def _remark(one: CaseComparison) -> str:
+    return one.reason or "; ".join(f"{d.what} {d.baseline} against {d.other}" for d in one.differences)
+
+
+def _document(runs: RunComparison) -> Document:
+    lines: Document = [f"First: {runs.baseline}", f"Second: {runs.other}"]
+    if score := runs.score:
+        lines.append(
+            f"Score{' (modified)' if score.modified else ''}: {number(score.baseline.value)} against "
+            f"{number(score.other.value)}. "
+            f"The second over the first is {with_interval(score.ratio)}: {score.verdict}."
+        )
+    else:
+        lines.append("Scores are not compared, since not both runs have a whole one.")
+    if not runs.complete:
+        lines.append("A run is not complete. Its cases stand on the rounds that they have.")
+    rows = [
+        [
+            *(
+                one.baseline_case or one.other_case,
+                number(_value(one.baseline_rate)),
+                number(_value(one.other_rate)),
+            ),
+            *(one.unit, number(_value(one.ratio)), span(one.ratio.low, one.ratio.high) if one.ratio else "-"),
+            *(one.verdict or "-", _remark(one)),
+        ]
+        for one in runs.comparisons
+    ]
+    changed = [[one.what, one.baseline or "-", one.other or "-"] for one in runs.differences]
+    return [
+        *lines,
+        *section(
+            "Cases",
+            Table(["case", ">first", ">second", "unit", ">ratio", "95% interval", "verdict", ""], rows),
+        ),
+        *section("What differs", Table(["", "first", "second"], changed)),
+        runs.caveat,
+    ]
+
+
+def _sheet(runs: RunComparison) -> Table:
+    header = ["workload", "baseline_case", "other_case", "unit", "baseline_rate", "other_rate"]
+    rows = [
+        [
+            *(one.workload, one.baseline_case, one.other_case, one.unit),
+            *(_value(one.baseline_rate), _value(one.other_rate)),
+            *(vars(one.ratio).values() if one.ratio else [None] * 3),
+            *(one.verdict, _remark(one)),
+        ]
+        for one in runs.comparisons
+    ]
+    return Table([*header, "ratio", "low", "high", "verdict", "remark"], rows)
+
+
+COMPARISON = View(_document, _sheet)

@@ -1,0 +1,130 @@
+"""A page of headings, sentences and tables, written as plain text or as Markdown.
+
+Whatever a user named stays text in both: no escape sequence, markup or line break gets through.
+"""
+
+import math
+import re
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+
+
+@dataclass(frozen=True)
+class Items:
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]  # a leading ">" aligns a column to the right
+    rows: Sequence[Sequence[object]]
+
+
+Block = Heading | Items | Table | str
+Document = list[Block]
+
+
+def plain(value: object) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", " ", "" if value is None else str(value))
+
+
+def number(value: float | None) -> str:
+    """Four significant digits, and never an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:,.{max(0, 3 - math.floor(math.log10(abs(value)))) if value else 0}f}"
+
+
+def span(low: float | None, high: float | None) -> str:
+    return "-" if low is None or high is None else f"{number(low)} to {number(high)}"
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return (
+        f"{hours} h {minutes:02} min" if hours else f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+    )
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def section(title: str, block: Items | Table) -> Document:
+    """Nothing, if the block is empty."""
+    return [Heading(title), block] if (block.lines if isinstance(block, Items) else block.rows) else []
+
+
+def _wrap(text: str, first: str = "", rest: str = "") -> str:
+    return textwrap.fill(
+        plain(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _text_table(table: Table) -> str:
+    rows = [
+        [name.lstrip(">") for name in table.header],
+        *([plain(cell) for cell in row] for row in table.rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows if any(rows[0]) else rows[1:]:
+        cells = []
+        for name, cell, width in zip(table.header, row, widths, strict=True):
+            padding = " " * (width - cell_len(cell))
+            cells.append(padding + cell if name.startswith(">") else cell + padding)
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def as_text(document: Document) -> str:
+    parts = []
+    for block in document:
+        if isinstance(block, Heading):
+            parts.append(f"{plain(block.text)}\n{'-' * cell_len(plain(block.text))}\n")
+        elif isinstance(block, Items):
+            parts.append("\n".join(_wrap(line, "- ", "  ") for line in block.lines) + "\n\n")
+        else:
+            parts.append((_text_table(block) if isinstance(block, Table) else _wrap(block)) + "\n\n")
+    return "".join(parts).rstrip() + "\n"
+
+
+def _escape(value: object) -> str:
+    text = plain(value).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # An underscore inside a word, as in fast_style, is no markup.
+    return re.sub(r"([\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text)
+
+
+def as_markdown(document: Document) -> str:
+    parts = []
+    for block in document:
+        if isinstance(block, Heading):
+            parts.append(f"## {_escape(block.text)}")
+        elif isinstance(block, Items):
+            parts.append("\n".join(f"- {_escape(line)}" for line in block.lines))
+        elif isinstance(block, Table):
+            rows = [
+                [_escape(name.lstrip(">")) for name in block.header],
+                ["---:" if name.startswith(">") else "---" for name in block.header],
+                *([_escape(cell) for cell in row] for row in block.rows),
+            ]
+            parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        else:
+            parts.append(_escape(block))
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,46 @@
+"""The output formats that every command shares."""
+
+import csv
+import dataclasses
+import io
+import json
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from trainmark.present.document import Document, Table, as_markdown, as_text, plain
+
+T = TypeVar("T")
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return f"'{plain(value)}" if plain(value).lstrip().startswith(("=", "+", "-", "@")) else plain(value)
+
+
+def as_csv(table: Table) -> str:
+    output = io.StringIO()
+    csv.writer(output, lineterminator="\n").writerows(
+        [map(_cell, row) for row in (table.header, *table.rows)]
+    )
+    return output.getvalue()
+
+
+def as_json(record: Any) -> str:
+    return json.dumps(dataclasses.asdict(record), indent=2, allow_nan=False) + "\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class View(Generic[T]):
+    """How one kind of record reads as a page and as a spreadsheet. Its JSON is the record itself."""
+
+    document: Callable[[T], Document]
+    sheet: Callable[[T], Table]
+
+    def render(self, record: T, format_name: str) -> str:
+        if format_name == "json":
+            return as_json(record)
+        if format_name == "csv":
+            return as_csv(self.sheet(record))
+        return (as_markdown if format_name == "md" else as_text)(self.document(record))

@@ -1,0 +1,130 @@
+"""The workloads that there are, and the cases that a run would have."""
+
+from dataclasses import dataclass
+
+from trainmark.analysis.report import SuiteName
+from trainmark.plan import catalog, order
+from trainmark.plan.cases import Axes
+from trainmark.plan.suite import Entry, Suite
+from trainmark.plan.values import is_file_name
+from trainmark.present.document import Document, Table, count, duration
+from trainmark.present.formats import View
+from trainmark.store.records import FORMAT, Setup
+from trainmark.worker.protocol import PRECISIONS, SIZES
+
+
+@dataclass(frozen=True)
+class Listed:
+    name: str
+    weight: float
+    unit: str | None  # None for a user's file, which only a run loads
+    batch: dict[str, int]
+    precision: str | None
+    precisions: list[str]
+    reads: str | None
+    tags: list[str]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    format: int
+    suite: SuiteName
+    workloads: list[Listed]
+
+
+def _listed(name: str, entry: Entry) -> Listed:
+    target = entry.workload or name
+    if is_file_name(target):
+        return Listed(
+            name, entry.weight, None, entry.batch, entry.precision, [*PRECISIONS], None, entry.tags, target
+        )
+    known = catalog.built_in().get(target.lower(), catalog.CLASSIFIER)
+    return Listed(
+        name=name,
+        weight=entry.weight,
+        unit=f"{known.unit}/s",
+        batch={**known.batch, **entry.batch},
+        precision=entry.precision or known.precision,
+        precisions=[*PRECISIONS] if known.trains else [],
+        reads=known.reads,
+        tags=entry.tags,
+        summary=known.summary,
+    )
+
+
+def make_listing(suite: Suite) -> Listing:
+    others = {name: Entry(weight=0) for name in catalog.built_in() if name not in suite.workloads}
+    workloads = [_listed(name, entry) for name, entry in {**suite.workloads, **others}.items()]
+    return Listing(FORMAT, SuiteName(suite.name, suite.version), workloads)
+
+
+def _workloads(listing: Listing) -> Table:
+    rows = [
+        [
+            *(
+                one.name,
+                f"{one.weight:g}",
+                one.unit,
+                "/".join(str(one.batch.get(size, "-")) for size in SIZES),
+            ),
+            *(one.precision if one.precisions else "-", one.reads or "-", one.summary),
+        ]
+        for one in listing.workloads
+    ]
+    return Table(["workload", "weight", "unit", "batch", "precision", "reads", "what it is"], rows)
+
+
+def _listing_document(listing: Listing) -> Document:
+    return [
+        _workloads(listing),
+        f"Weights are those of the suite {listing.suite.name}, version {listing.suite.version}. "
+        "Batches are for the sizes full, small and tiny. `reads` is what --data can give.",
+        "Also by name: any torchvision classifier (resnet50, inception_v3, vit_b_16, ...), "
+        "which reads images, "
+        f"and the path of your own .py file. All take --batch and --ranks, "
+        "and all with a model take --precision "
+        f"({', '.join(PRECISIONS)}).",
+    ]
+
+
+@dataclass(frozen=True)
+class PlannedCase:
+    id: str
+    workload: str
+    weight: float
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class Preview:
+    format: int
+    device: str
+    rounds: int
+    trials: int
+    estimated_seconds: float
+    cases: list[PlannedCase]
+
+
+def make_preview(setup: Setup) -> Preview:
+    trials = len(setup.cases) * setup.timing.rounds
+    cases = [PlannedCase(case.id, case.workload, case.weight, case.axes) for case in setup.cases]
+    seconds = trials * order.expected_seconds(setup.timing, setup.size)
+    return Preview(FORMAT, setup.device, setup.timing.rounds, trials, seconds, cases)
+
+
+def _planned(preview: Preview) -> Table:
+    rows = [[case.id, case.workload, f"{case.weight:.3g}", case.axes.data] for case in preview.cases]
+    return Table(["case", "workload", "weight", "data"], rows)
+
+
+def _preview_document(preview: Preview) -> Document:
+    return [
+        _planned(preview),
+        f"{count(len(preview.cases), 'case')} in {count(preview.rounds, 'round')} on {preview.device}: "
+        f"{count(preview.trials, 'trial')}, estimated at {duration(preview.estimated_seconds)}.",
+    ]
+
+
+LISTING = View(_listing_document, _workloads)
+PREVIEW = View(_preview_document, _planned)

@@ -1,0 +1,83 @@
+"""Progress on standard error: a live bar on a terminal, plain lines in a batch log."""
+
+import contextlib
+import os
+import sys
+import time
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from trainmark.plan.cases import Case
+from trainmark.present.document import duration, number, plain
+from trainmark.store.records import Ending
+
+
+class PlainProgress:
+    def __init__(self) -> None:
+        self._label, self._round, self._done, self._total = "", 0, 0, 0
+        self._finish_at = 0.0
+
+    def say(self, message: str) -> None:
+        with contextlib.suppress(OSError):  # a closed terminal must not end the run
+            print(plain(message), file=sys.stderr, flush=True)
+
+    def begin(self, label: str, round_number: int, done: int, total: int, seconds_left: float) -> None:
+        self._label, self._round, self._done, self._total = label, round_number, done, total
+        self._finish_at = time.monotonic() + seconds_left
+
+    def _time_left(self) -> str:
+        return f"about {duration(max(0.0, self._finish_at - time.monotonic()))} left"
+
+    def _line(self, case: Case, ending: Ending, rate: float | None) -> str:
+        self._done += 1
+        outcome = f"{number(rate)} {case.definition.unit}/s" if rate else f"{ending.status}: {ending.reason}"
+        return f"[{self._done}/{self._total}] round {self._round} {case.id}: {outcome}"
+
+    def end(self, case: Case, ending: Ending, rate: float | None) -> None:
+        line = self._line(case, ending, rate)
+        self.say(f"{line} ({self._time_left()})" if self._done < self._total else line)
+
+    def close(self) -> None:
+        pass
+
+
+class LiveProgress(PlainProgress):
+    def __init__(self) -> None:
+        super().__init__()
+        # Once a second: drawing takes CPU time from the trial.
+        self._live = Live(
+            console=Console(stderr=True), get_renderable=self._draw, refresh_per_second=1, transient=True
+        )
+
+    def _draw(self) -> Table:
+        row = Table.grid(padding=(0, 2))
+        row.add_row(
+            ProgressBar(total=self._total, completed=self._done, width=16),
+            Text(f"{self._done}/{self._total}"),
+            Text(self._time_left(), style="bold"),
+            Text(f"round {self._round} {self._label}", overflow="ellipsis"),
+        )
+        return row
+
+    def say(self, message: str) -> None:
+        with contextlib.suppress(OSError):
+            self._live.console.print(Text(plain(message)), soft_wrap=True)
+
+    def begin(self, label: str, round_number: int, done: int, total: int, seconds_left: float) -> None:
+        super().begin(label, round_number, done, total, seconds_left)
+        self._live.start()
+
+    def end(self, case: Case, ending: Ending, rate: float | None) -> None:
+        self.say(self._line(case, ending, rate))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+
+def make_progress() -> PlainProgress:
+    return LiveProgress() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else PlainProgress()

@@ -1,0 +1,176 @@
+"""A run's report."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from trainmark.analysis.comparisons import Comparison
+from trainmark.analysis.intervals import LEAST_ROUNDS, Estimate
+from trainmark.analysis.report import Report
+from trainmark.analysis.results import CaseResult
+from trainmark.analysis.score import Score, ScoreEntry
+from trainmark.plan.cases import Axes
+from trainmark.present.document import Document, Items, Table, count, number, section, span
+from trainmark.present.formats import View
+
+_AXES = [field.name for field in dataclasses.fields(Axes)]
+_MOST_NAMES = 6
+
+
+def names(words: Sequence[str]) -> str:
+    more = len(words) - _MOST_NAMES
+    return ", ".join(words) if more < 2 else f"{', '.join(words[:_MOST_NAMES])} and {more} more"
+
+
+def with_interval(estimate: Estimate | Score) -> str:
+    interval = "" if estimate.low is None else f" (95% interval {span(estimate.low, estimate.high)})"
+    return number(estimate.value) + interval
+
+
+def _place(entry: ScoreEntry) -> str:
+    return ", ".join(f"{axis} {value}" for axis, value in entry.axes.items())
+
+
+def _score_sentence(entry: ScoreEntry) -> str:
+    place = f" ({_place(entry)})" if entry.axes else ""
+    modified = (
+        f" It is modified: the suite's {' and '.join(entry.modified)} were overridden."
+        if entry.modified
+        else ""
+    )
+    if entry.score:
+        return f"Score{place}: {with_interval(entry.score)}.{modified}"
+    lacking = f"No score{place}: the suite also needs {names(entry.missing)} to be ok."
+    if not entry.partial_score:
+        return lacking
+    partial = with_interval(entry.partial_score)
+    return f"{lacking} Partial score, not comparable with a whole one: {partial}.{modified}"
+
+
+def _summary(report: Report) -> Document:
+    if report.platform is None:
+        return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
+    packages = report.platform.software.packages
+    lines: Document = [
+        f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
+        f"{count(report.rounds or 0, 'round')} on {report.device_model} ({report.device}), "
+        f"PyTorch {packages.get('torch')}, {report.created}."
+    ]
+    if not report.complete:
+        lines.append("This run is not complete. Each case stands on the rounds that it has.")
+    return [*lines, *map(_score_sentence, report.scores)]
+
+
+def _cases(cases: Sequence[CaseResult]) -> Table:
+    usual = Axes("", 0, "")
+    shown = [
+        axis
+        for axis in _AXES
+        if axis in ("batch", "precision", "ranks")
+        or (axis != "size" and any(getattr(case.axes, axis) != getattr(usual, axis) for case in cases))
+    ]
+    header = [f">{axis}" if isinstance(getattr(usual, axis), int) else axis for axis in shown]
+    rows = []
+    for case in cases:
+        slow = [number(one.rate) for one in case.rounds if one.round in case.slow_rounds]
+        rate = (number(case.rate.value), span(case.rate.low, case.rate.high)) if case.rate else ("-", "-")
+        rows.append(
+            [
+                *(
+                    case.workload,
+                    f"{case.weight:.3g}",
+                    *(getattr(case.axes, axis) for axis in shown),
+                    case.status,
+                ),
+                *(rate[0], case.unit, rate[1], ", ".join(slow)),
+            ]
+        )
+    outliers = "slow outliers" if any(row[-1] for row in rows) else ""
+    return Table(["workload", ">weight", *header, "status", ">rate", "unit", "95% interval", outliers], rows)
+
+
+def _verdict(one: Comparison) -> str:
+    if one.verdict != "unclear":
+        return one.verdict
+    if one.rounds_to_settle is None:
+        return "unclear: too near the 2% margin to settle"
+    amount = "at least" if one.pairs < LEAST_ROUNDS else "about"
+    return f"unclear: needs {amount} {one.rounds_to_settle} rounds"
+
+
+def _comparisons(comparisons: Sequence[Comparison]) -> Table:
+    rows = [
+        [
+            *(one.other_case, one.axis, one.other, one.baseline),
+            *(number(one.ratio.value), span(one.ratio.low, one.ratio.high), _verdict(one)),
+        ]
+        for one in comparisons
+    ]
+    return Table(["case", "axis", "value", "against", ">ratio", "95% interval", "verdict"], rows)
+
+
+def _notes(report: Report) -> list[str]:
+    notes = [
+        f"{one.name} ({one.format}, {one.items:,} items) was read by {', '.join(one.workloads)}."
+        for one in report.data
+    ]
+    readers = {workload for one in report.data for workload in one.workloads}
+    others = list(dict.fromkeys(case.workload for case in report.cases if case.workload not in readers))
+    if report.data and others:
+        notes.append(f"These kept their generated input: {', '.join(others)}.")
+    notes += [one.message + (f" ({names(one.cases)})" if one.cases else "") for one in report.findings]
+    if any(case.rate and case.rate.low is None for case in report.cases):
+        notes.append(f"Fewer than {LEAST_ROUNDS} rounds give no interval: take such a rate as a first look.")
+    return notes
+
+
+def _document(report: Report) -> Document:
+    failures = [
+        f"{case.id}: {case.status}: {case.reason}"
+        + (
+            f" (log: {os.path.join(report.run, case.log)})"
+            if case.log and case.status != "unsupported"
+            else ""
+        )
+        for case in report.cases
+        if case.status not in ("ok", "pending")
+    ]
+    subscores = [
+        [tag, number(score.value), span(score.low, score.high), _place(entry)]
+        for entry in report.scores
+        for tag, score in entry.subscores.items()
+    ]
+    return [
+        *_summary(report),
+        *section("Cases", _cases(report.cases)),
+        *section("Not ok", Items(failures)),
+        *section("Comparisons", _comparisons(report.comparisons)),
+        *section(
+            "Subscores", Table(["tag", ">score", "95% interval", ""], subscores if report.score else [])
+        ),
+        *section("Notes", Items(_notes(report))),
+    ]
+
+
+def _sheet(report: Report) -> Table:
+    header = ["id", "workload", "weight", "status", "reason", *_AXES, "unit", "rate", "low", "high", "rounds"]
+    rows = [
+        [
+            *(
+                case.id,
+                case.workload,
+                case.weight,
+                case.status,
+                case.reason,
+                *vars(case.axes).values(),
+                case.unit,
+            ),
+            *(vars(case.rate).values() if case.rate else [None] * 3),
+            *(len(case.rates), case.data_wait, case.threads),
+        ]
+        for case in report.cases
+    ]
+    return Table([*header, "data_wait", "threads"], rows)
+
+
+REPORT = View(_document, _sheet)

@@ -1,0 +1,149 @@
+"""Creates, opens and reads run folders."""
+
+import contextlib
+import datetime
+import itertools
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmark import __version__
+from trainmark.errors import UserError
+from trainmark.plan.plan import Plan
+from trainmark.plan.suite import Suite
+from trainmark.store import legs, records, trials
+from trainmark.store.records import FORMAT, Manifest, Run
+
+DEFAULT_PARENT = Path("trainmark-runs")
+_PACKAGE = Path(__file__).parent.parent
+_BOOTSTRAP = '''"""Starts this copy of trainmark's worker in whatever interpreter runs this file."""
+
+import sys
+
+if sys.version_info < (3, 9):
+    sys.exit("trainmark needs Python 3.9 or later, and %s is older" % sys.executable)
+sys.dont_write_bytecode = True
+sys.path.insert(0, __file__.rpartition("/")[0])
+
+from trainmark.worker.agent import main
+
+main()
+'''
+
+
+def copy_worker(code: Path) -> None:
+    """All that a stack needs of trainmark, and nothing else of the driver's environment."""
+    package = code / "trainmark"
+    for source in (_PACKAGE / "__init__.py", _PACKAGE / "api.py", *(_PACKAGE / "worker").rglob("*.py")):
+        target = package / source.relative_to(_PACKAGE)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    (code / "agent.py").write_text(_BOOTSTRAP, encoding="utf-8")
+
+
+def _new_dated_folder() -> Path:
+    DEFAULT_PARENT.mkdir(exist_ok=True)
+    stamp = datetime.datetime.now().strftime("%Y-%m-%d_%H%M%S")
+    for number in itertools.count(1):
+        path = DEFAULT_PARENT / (stamp if number == 1 else f"{stamp}_{number}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+    made: tuple[Path, ...] = ()  # the folders that creating it made, innermost first
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @classmethod
+    def create(cls, out: Path | None, plan: Plan, suite: Suite) -> "RunFolder":
+        wanted = (out.expanduser() if out else DEFAULT_PARENT).absolute()
+        try:
+            made = tuple(folder for folder in (wanted, *wanted.parents) if not folder.exists())
+            if out is None:
+                wanted = _new_dated_folder().absolute()
+                made = (wanted, *made)
+            elif (wanted / "manifest.json").exists():
+                raise UserError(
+                    f"{out} already holds a run. Choose another --out, or continue it with --resume."
+                )
+            elif wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir())):
+                raise UserError(f"--out {out} exists and is not an empty folder. Choose another.")
+            wanted.mkdir(parents=True, exist_ok=True)
+            folder = cls(wanted, made)
+            folder.logs.mkdir()  # of two drivers given the same folder, one fails here
+            copy_worker(folder.code)
+            folder.write_manifest(Manifest(FORMAT, __version__, legs.now(), plan, suite))
+        except OSError as error:
+            raise UserError(
+                f"The run folder {wanted} cannot be written: {error.strerror}. Choose another with --out."
+            ) from error
+        return folder
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        path = path.expanduser()
+        if os.path.isfile(path / "manifest.json"):
+            return cls(path.absolute())
+        inside = sorted(path.glob("*/manifest.json")) if os.path.isdir(path) else []
+        hint = (
+            f"Did you mean {inside[-1].parent}?" if inside else "Give the folder that `trainmark run` made."
+        )
+        raise UserError(f"{path} is not a run folder: it has no readable manifest.json. {hint}")
+
+    def discard(self) -> None:
+        """Undo `create`, for a run that turned out to be impossible before any trial."""
+        (self.path / "manifest.json").unlink()
+        for name in ("code", "logs", "legs", "cache"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+        for folder in self.made:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+    def require_own(self) -> None:
+        """Resuming executes the folder's code."""
+        for path in (self.path, self.path / "manifest.json", self.code, *self.code.rglob("*")):
+            if path.exists() and path.stat().st_uid != os.getuid():
+                raise UserError(
+                    f"{path} belongs to another user, and resuming would run code from it. "
+                    "Start a new run; `trainmark report` can still read this one."
+                )
+        if not (self.code / "agent.py").is_file():
+            raise UserError(f"{self.code} is missing, so this run cannot go on. Start a new one.")
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        records.write(self.path / "manifest.json", manifest)
+
+    def manifest(self) -> Manifest:
+        path = self.path / "manifest.json"
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format"] > FORMAT:
+                raise UserError(
+                    f"{self.path} has format {fields['format']}, from a newer trainmark. Upgrade."
+                )
+            return records.parse(Manifest, fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise UserError(f"{path} is damaged or unreadable ({cause}). Restore it from a copy.") from error
+
+    def read(self) -> Run:
+        manifest = self.manifest()
+        found, damaged = {}, []
+        if manifest.setup:
+            for case in manifest.setup.cases:
+                found[case.id], bad = trials.read_trials(self.path, case, manifest.setup.timing.rounds)
+                damaged += bad
+        return Run(str(self.path), manifest, legs.read_legs(self.path), found, damaged)

@@ -1,0 +1,73 @@
+"""A trial's folder: its spec, an event log and the raw output of each process, and its ending."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from trainmark.plan.cases import Case
+from trainmark.store import records
+from trainmark.store.records import Ending, Trial
+from trainmark.worker.protocol import Measurement, Spec
+
+
+class TrialFolder:
+    def __init__(self, run: Path, case: Case, round_number: int) -> None:
+        self.relative = f"trials/{case.id}/{round_number:03}"
+        self.path = run / self.relative
+        self._case, self._round = case, round_number
+
+    def log(self, process: int) -> Path:
+        return self.path / f"rank{process}.log"
+
+    def _events(self, process: int) -> Path:
+        return self.path / f"rank{process}.jsonl"
+
+    def begin(self, spec: Spec) -> None:
+        """Whatever an interrupted attempt left is replaced."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.path.mkdir(parents=True)
+        (self.path / "spec.json").write_bytes(records.encode(spec))
+
+    def add_event(self, process: int, event: dict[str, Any]) -> None:
+        with self._events(process).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(event) + "\n")
+            if event["event"] == "result":
+                file.flush()
+                os.fsync(file.fileno())
+
+    def end(self, ending: Ending) -> None:
+        records.write(self.path / "ending.json", ending)
+
+    def _measurement(self, process: int) -> Measurement:
+        for line in self._events(process).read_bytes().splitlines():
+            event = json.loads(line)
+            if event["event"] == "result":
+                return records.parse(Measurement, event["value"])
+        raise ValueError("no result")
+
+    def read(self) -> Trial | None:
+        """None if the trial has no ending. Raises ValueError if its files are damaged."""
+        if not os.path.lexists(self.path / "ending.json"):
+            return None
+        try:
+            ending = records.read(Ending, self.path / "ending.json")
+            measured = ending.status in ("ok", "invalid")
+            measurements = [self._measurement(n) for n in range(self._case.processes)] if measured else []
+        except (OSError, KeyError, TypeError) as error:
+            raise ValueError(error) from error
+        return Trial(self._round, ending, measurements, self.relative)
+
+
+def read_trials(run: Path, case: Case, rounds: int) -> tuple[list[Trial], list[str]]:
+    """The trials that have ended, and the folders of damaged ones, which count as never run."""
+    found, damaged = [], []
+    for round_number in range(1, rounds + 1):
+        folder = TrialFolder(run, case, round_number)
+        try:
+            if trial := folder.read():
+                found.append(trial)
+        except ValueError:
+            damaged.append(folder.relative)
+    return found, damaged

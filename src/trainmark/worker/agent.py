@@ -1,0 +1,219 @@
+"""The fork server. One runs in each stack on each host, and starts, relays and ends its processes.
+
+Requests:
+    listen {address}       hold a port for the next job's rendezvous; answered by `listening`
+    start {members}        begin a job; one job runs at a time
+    stop {dump}            end the job, after logging where it is if `dump`
+Messages: `ready`, `listening`, every event of a process with its `process` number, its `exit`, and
+`idle` once the job has left nothing behind. When its input closes the agent ends all it started.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+from . import processes, tasks
+from .host.load import LoadWatch, count_oom_kills
+from .preload import preload
+from .protocol import MARK
+
+_DUMP_SECONDS = 0.3
+_SWEEP_SECONDS = 3.0
+
+
+class _Lines:
+    """The JSON lines that arrive on a pipe."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.closed = False
+        self._rest = b""
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def read(self) -> list[dict[str, Any]]:
+        chunk = os.read(self.fd, 1 << 16)
+        self.closed = not chunk
+        *lines, self._rest = (self._rest + chunk).split(b"\n")
+        return [json.loads(line) for line in lines if line.strip()]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Child:
+    process: int
+    events: _Lines
+
+
+class Agent:
+    def __init__(self) -> None:
+        # Whatever a library prints or reads must stay off the driver's channel.
+        self._requests, self._out = _Lines(os.dup(0)), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._children: dict[int, _Child] = {}
+        self._listener: socket.socket | None = None
+        self._load: LoadWatch | None = None
+        self._oom_kills = 0
+        self._forks = False
+        self._wake_fds = os.pipe()
+
+    def serve(self) -> None:
+        processes.adopt_orphans()
+        processes.signal_when_parent_dies(signal.SIGTERM)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_IGN)  # a scheduler's warning is the driver's to act on
+        self._forks = preload()
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        os.set_blocking(self._wake_fds[1], False)
+        signal.set_wakeup_fd(self._wake_fds[1], warn_on_full_buffer=False)
+        try:
+            self._send({"event": "ready", "forks": self._forks})
+            while not self._requests.closed:
+                self._turn()
+        except BrokenPipeError:
+            pass
+        finally:
+            self._stop(dump=False)
+            self._sweep()
+
+    def _send(self, message: dict[str, Any]) -> None:
+        data = f"\n{MARK}{json.dumps(message)}\n".encode()
+        while data:
+            data = data[os.write(self._out, data) :]
+
+    def _turn(self) -> None:
+        pipes = [child.events for child in self._children.values() if not child.events.closed]
+        watched: list[Any] = [self._requests, self._wake_fds[0], *pipes]
+        ready = select.select(watched, [], [], 1.0)[0]
+        if self._wake_fds[0] in ready:
+            os.read(self._wake_fds[0], 4096)
+        for child in self._children.values():
+            if child.events in ready:
+                self._relay(child)
+        self._reap()
+        if self._requests in ready:
+            for request in self._requests.read():
+                handlers: dict[str, Any] = {"listen": self._listen, "start": self._start, "stop": self._stop}
+                handlers[request.pop("request")](**request)
+
+    def _relay(self, child: _Child) -> None:
+        for event in child.events.read():
+            if event.get("phase") == "timing" and self._load:
+                self._load.sample_devices()
+            self._send({**event, "process": child.process})
+
+    def _listen(self, address: str) -> None:
+        self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+        self._send({"event": "listening", "port": self._listener.getsockname()[1]})
+
+    def _start(self, members: list[dict[str, Any]]) -> None:
+        self._load = LoadWatch()
+        self._oom_kills = count_oom_kills()
+        for member in members:
+            reading, writing = os.pipe()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle, fork-safe threads
+                pid = os.fork()
+            if pid == 0:
+                try:
+                    os.close(reading)
+                    self._become(member, writing)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+            os.close(writing)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # on both sides of the fork, so that neither has to wait
+            self._children[pid] = _Child(member["process"], _Lines(reading))
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+
+    def _become(self, member: dict[str, Any], events_fd: int) -> NoReturn:
+        os.setpgid(0, 0)
+        processes.signal_when_parent_dies(signal.SIGKILL)
+        processes.be_first_to_go_when_memory_ends()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, signal.SIG_DFL)
+        siblings = [child.events.fd for child in self._children.values()]
+        for fd in (self._requests.fd, self._out, *self._wake_fds, *siblings):
+            os.close(fd)
+        log = os.open(member["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.environ.update(member.get("environment", {}))
+        arguments = member["arguments"]
+        if member["task"] == "trial":
+            listener = self._listener.detach() if self._listener else None
+            if listener is not None and member["process"] != 0:
+                os.close(listener)
+                listener = None
+            if listener is not None:
+                os.set_inheritable(listener, True)
+            arguments = {**arguments, "listener": listener}
+        if self._forks:
+            tasks.perform(member["task"], arguments, events_fd)
+        os.set_inheritable(events_fd, True)
+        order = json.dumps([member["task"], arguments, events_fd])
+        os.execv(sys.executable, [sys.executable, "-u", sys.argv[0], order])
+
+    def _stop(self, dump: bool) -> None:
+        if dump and self._children:
+            for pid in self._children:
+                os.kill(pid, signal.SIGQUIT)
+            time.sleep(_DUMP_SECONDS)
+        for pid in self._children:
+            processes.kill_group(pid)
+
+    def _reap(self) -> None:
+        for pid in list(self._children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if not ended:
+                continue
+            processes.kill_group(pid)
+            child = self._children.pop(pid)
+            while not child.events.closed and select.select([child.events], [], [], 0)[0]:
+                self._relay(child)
+            os.close(child.events.fd)
+            code = os.waitstatus_to_exitcode(status)
+            oom = code == -signal.SIGKILL and count_oom_kills() > self._oom_kills
+            self._send(
+                {"event": "exit", "time": time.time(), "process": child.process, "code": code, "oom": oom}
+            )
+        if self._load and not self._children:
+            watch, self._load = self._load, None
+            watch.collect_devices()
+            self._sweep()
+            self._send({"event": "idle", "load": dataclasses.asdict(watch.finish())})
+
+    def _sweep(self) -> None:
+        """End whatever the job left, in any process group. Each death may hand over more orphans."""
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        with contextlib.suppress(ChildProcessError):
+            while time.monotonic() < deadline:
+                if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                    processes.kill_children()
+                    time.sleep(0.01)
+
+
+def main() -> NoReturn:
+    if len(sys.argv) > 1:
+        tasks.perform(*json.loads(sys.argv[1]))
+    Agent().serve()
+    os._exit(0)  # unloading the framework would take a second

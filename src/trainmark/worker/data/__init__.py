@@ -1,0 +1,1 @@
+"""Data sets: recognised by content, prepared once, read as NumPy batches."""

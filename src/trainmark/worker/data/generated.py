@@ -1,0 +1,52 @@
+"""Makes JPEG files that cost as much to decode as ImageNet's, with classes that a model can learn."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from ..protocol import Source
+from . import cache, folder
+
+_VERSION = 1
+_CLASSES_AND_IMAGES = {"full": (1000, 2), "small": (16, 16), "tiny": (4, 8)}
+_SHAPES = ((500, 375), (500, 375), (500, 333), (375, 500), (500, 400), (480, 360))
+
+
+def photograph(label: int, number: int) -> Image.Image:
+    """Detail at every scale, as in a photograph, over the colour and the stripes of the class."""
+    style, chance = np.random.default_rng([0, label]), np.random.default_rng([1, label, number])
+    width, height = _SHAPES[chance.integers(len(_SHAPES))]
+    pixels = np.empty((height, width, 3), np.float32)
+    pixels[:] = style.uniform(60, 195, 3)
+    for cell, strength in ((96, 0.3), (24, 0.22), (6, 0.18), (2, 0.12)):
+        coarse = chance.integers(0, 256, (height // cell + 2, width // cell + 2, 3), np.uint8)
+        smooth = Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+        pixels += strength * (np.asarray(smooth, np.float32) - 128)
+    across, down = style.uniform(-0.12, 0.12, 2)
+    phase = np.arange(width, dtype=np.float32) * across + np.arange(height, dtype=np.float32)[:, None] * down
+    grain = chance.standard_normal((height, width), np.float32)
+    pixels += (24 * np.sin(phase + chance.uniform(0, 6.3)) + 11 * grain)[..., None]
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def generate(size: str, cache_folder: str, threads: int) -> Source:
+    classes, each = _CLASSES_AND_IMAGES[size]
+
+    def fill(draft: Path) -> None:
+        def write_class(label: int) -> None:
+            (draft / f"{label:04}").mkdir()
+            for number in range(each):
+                photograph(label, number).save(draft / f"{label:04}" / f"{number:02}.jpg", quality=94)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(write_class, range(classes)))
+
+    root = cache.ensure(Path(cache_folder, f"jpegs-{size}-v{_VERSION}"), fill)
+    source = folder.prepare(root, Path(cache_folder))
+    if source is None or source.items != classes * each:
+        raise RuntimeError(f"files are missing from the generated set; delete {root} to have it made again")
+    return source

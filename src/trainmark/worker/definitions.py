@@ -1,0 +1,82 @@
+"""Finds the class that a workload's definition names."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from pathlib import Path
+
+from .protocol import PRECISIONS, SIZES, BadInputError, Description
+from .workload import Workload
+
+_USER_MODULE = "trainmark_user_workload"
+
+
+def load(definition: str, digest: str | None = None) -> type[Workload]:
+    if definition.lower().endswith(".py"):
+        return _load_file(Path(definition), digest)
+    module, _, name = definition.partition(":")
+    found: type[Workload] = getattr(importlib.import_module(f".workloads.{module}", __package__), name)
+    return found
+
+
+def _load_file(path: Path, digest: str | None) -> type[Workload]:
+    source = path.read_bytes()
+    if digest and hashlib.sha256(source).hexdigest() != digest:
+        raise BadInputError(f"{path} has changed since the run began. Restore it, or start a new run.")
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(_USER_MODULE, None))
+    module.__file__ = str(path)
+    sys.modules[_USER_MODULE] = module
+    sys.path.append(str(path.parent))  # last, so that a file named after a library does not hide it
+    exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    classes = {
+        value
+        for value in vars(module).values()
+        if inspect.isclass(value) and issubclass(value, Workload) and value.__module__ == _USER_MODULE
+    }
+    leaves = [one for one in classes if not any(other is not one and one in other.mro() for other in classes)]
+    if len(leaves) != 1:
+        raise BadInputError(
+            f"{path} must define exactly one subclass of trainmark.api.Workload, but defines {len(leaves)}."
+        )
+    return leaves[0]
+
+
+def describe(definition: str) -> Description:
+    path = Path(definition)
+    try:
+        workload = _load_file(path, None)
+    except BadInputError:
+        raise
+    except ImportError:
+        return Description()  # the stack's fault, not the file's: its trial will say what is missing
+    except (Exception, SystemExit) as error:
+        frames = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == definition]
+        where = f", line {frames[-1]}" if frames else ""
+        raise BadInputError(f"{path}{where} cannot be loaded: {type(error).__name__}: {error}") from error
+    given = workload.default_batch
+    batch = given if isinstance(given, dict) else dict.fromkeys(SIZES, given)
+    problems = {
+        "`default_batch` must be a positive integer, or a dict of them for full, small and tiny": not all(
+            isinstance(batch.get(size), int) and batch[size] > 0 for size in SIZES
+        ),
+        f"`default_precision` must be one of {', '.join(PRECISIONS)}": (
+            workload.default_precision not in PRECISIONS
+        ),
+        '`reads` must be "images", "text" or None': workload.reads not in ("images", "text", None),
+        "the workload needs a method step(self, batch, trainer)": workload.step is Workload.step,
+    }
+    for problem, present in problems.items():
+        if present:
+            raise BadInputError(f"{path}: {problem}.")
+    return Description(
+        unit=str(workload.unit),
+        batch={size: batch[size] for size in SIZES},
+        precision=workload.default_precision,
+        reads=workload.reads,
+        summary=(workload.__doc__ or "").strip().partition("\n")[0],
+    )

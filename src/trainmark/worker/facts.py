@@ -1,0 +1,78 @@
+"""Records of what a host and a stack have. Like `protocol`, both sides import this."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    address: str | None
+    up: bool
+    bits_per_second: int | None
+
+
+@dataclass(frozen=True)
+class Card:
+    """An accelerator as its driver reports it, whether or not the framework can use it."""
+
+    model: str
+    id: str | None = None
+    driver: str | None = None
+    memory_bytes: int | None = None
+    pcie_width: int | None = None
+    power_limit_watts: float | None = None
+    ecc_errors: int | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    system: str
+    architecture: str
+    cpu_model: str
+    cores: int
+    cpus: list[int]  # those that the job may use, with the threads of one core side by side
+    usable_cores: int  # fewer than `cpus` under a cgroup quota
+    memory_bytes: int
+    shared_memory_bytes: int | None
+    interfaces: list[Interface]
+    rdma_devices: list[str]
+    cards: list[Card]
+    accelerator_signs: list[str]  # why an accelerator is expected here
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Device:
+    model: str
+    id: str
+    memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One kind of device, as the framework sees it."""
+
+    devices: list[Device]
+    kernels: str  # "cuDNN", "bare CUDA", "MIOpen", "CPU", ...
+    precisions: dict[str, str]  # "native", "emulated", or why there is none
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Software:
+    python: str
+    executable: str
+    packages: dict[str, str | None]
+    libraries: dict[str, str] = field(default_factory=dict)
+    backends: dict[str, Backend] = field(default_factory=dict)
+    classifiers: list[str] = field(default_factory=list)
+    error: str | None = None  # why the framework cannot be imported
+
+
+@dataclass(frozen=True)
+class Platform:
+    host: Host
+    software: Software

@@ -1,0 +1,1 @@
+"""One package for each framework that can train a workload."""

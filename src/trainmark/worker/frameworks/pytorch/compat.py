@@ -1,0 +1,101 @@
+"""Every difference between PyTorch releases, from 2.1 on."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from typing import Any, Callable
+
+import torch
+
+from ...protocol import UnsupportedError
+
+VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
+LEAST_VERSION = (2, 1)
+
+
+def is_in_bad_fork() -> bool:
+    modules = (getattr(torch, kind, None) for kind in ("cuda", "xpu"))
+    return any(getattr(module, "_is_in_bad_fork", bool)() for module in modules)
+
+
+def autocast_switch(kind: str) -> Callable[[bool], None]:
+    """Turns autocast on and off at a fraction of the context manager's cost."""
+    if VERSION >= (2, 4):
+        return functools.partial(torch.set_autocast_enabled, kind)
+    return torch.set_autocast_cpu_enabled if kind == "cpu" else torch.set_autocast_enabled
+
+
+def why_no_autocast(kind: str, precision: str) -> str | None:
+    least = {
+        ("cpu", "fp16"): (2, 3),
+        ("xpu", "fp16"): (2, 5),
+        ("xpu", "bf16"): (2, 5),
+        ("mps", "fp16"): (2, 8),
+        ("mps", "bf16"): (2, 6),
+    }.get((kind, precision), LEAST_VERSION)
+    if least > VERSION:
+        return f"{precision} on {kind} needs PyTorch {least[0]}.{least[1]} or later, not {torch.__version__}"
+    return None
+
+
+def make_scaler(kind: str) -> Any:
+    return torch.amp.GradScaler(kind) if VERSION >= (2, 3) else torch.cuda.amp.GradScaler()
+
+
+def has_fused(optimizer: str, kind: str, weights: list[torch.Tensor]) -> bool:
+    if VERSION < (2, 5) and any(not weight.is_contiguous() for weight in weights):
+        return False  # these releases can refuse a channels-last weight whose gradient has other strides
+    least = {"cuda": (2, 3) if optimizer == "SGD" else (2, 1), "cpu": (2, 4), "xpu": (2, 6), "mps": (2, 8)}
+    return kind in least and least[kind] <= VERSION
+
+
+def ddp_without_buffer_broadcast() -> dict[str, Any]:
+    options = inspect.signature(torch.nn.parallel.DistributedDataParallel.__init__).parameters
+    return {"forward_sync_buffers" if "forward_sync_buffers" in options else "broadcast_buffers": False}
+
+
+def cpu_has_native(precision: str) -> bool:
+    name = f"_is_mkldnn_{precision}_supported"
+    if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, name)):
+        return False
+    supported = bool(getattr(torch.ops.mkldnn, name)())
+    if precision == "bf16" and os.uname().machine == "x86_64":
+        # oneDNN also accepts bf16 on early AVX-512 processors, by converting it.
+        with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as info:
+            return supported and "bf16" in info.read()
+    return supported
+
+
+def device_uuid(properties: Any) -> str | None:
+    uuid = getattr(properties, "uuid", None)
+    return str(uuid) if uuid and str(uuid).strip("0-") else None
+
+
+def set_tf32(allowed: bool) -> None:
+    os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # some containers force TF32 with it
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    torch.backends.cudnn.allow_tf32 = allowed
+
+
+def fp32_modes(kind: str) -> dict[str, str]:
+    """What the backend is set to do with fp32 operands of each family of operators."""
+    backends: Any = torch.backends
+    if VERSION >= (2, 9):
+        holders = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+        if kind != "cuda":
+            holders = (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
+        modes = [{"ieee": "fp32", "none": "fp32"}.get(h.fp32_precision, h.fp32_precision) for h in holders]
+    elif kind == "cuda":
+        flags = (backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, backends.cudnn.allow_tf32)
+        modes = ["tf32" if flag else "fp32" for flag in flags]
+    else:
+        modes = ["bf16" if torch.get_float32_matmul_precision() == "medium" else "fp32", "fp32", "fp32"]
+    return dict(zip(("matrix", "convolution", "recurrent"), modes))
+
+
+def require_supported_release() -> None:
+    if VERSION < LEAST_VERSION:
+        raise UnsupportedError(f"PyTorch 2.1 or later is needed, and this stack has {torch.__version__}")

@@ -1,0 +1,112 @@
+"""One device: its identity, its precisions, and time on its own clock."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import torch
+
+from ...facts import Device
+from ...host.machine import cpu_model
+from ...protocol import UnsupportedError
+from . import compat
+
+_ONEDNN_MODES = {"BF16": "bf16", "F16": "fp16", "TF32": "tf32", "ANY": "bf16"}
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
+
+
+def module(device: torch.device) -> Any:
+    return getattr(torch, device.type)
+
+
+def make(kind: str, index: int) -> torch.device:
+    return torch.device(kind) if kind in ("cpu", "meta") else torch.device(kind, index)
+
+
+def identify(device: torch.device) -> Device:
+    if not has_streams(device):
+        return Device(cpu_model() + (" GPU" if device.type == "mps" else ""), str(device))
+    properties = module(device).get_device_properties(device)
+    uuid = compat.device_uuid(properties)
+    return Device(properties.name, f"GPU-{uuid}" if uuid else str(device), properties.total_memory)
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+    )
+
+
+def support(device: torch.device, precision: str) -> str:
+    """The word "native" or "emulated", or why the device cannot compute in this precision."""
+    if precision == "fp32":
+        return "native"
+    if precision == "tf32":
+        return "native" if _is_ampere_or_later(device) else "tf32 needs an NVIDIA GPU, Ampere or later"
+    if reason := compat.why_no_autocast(device.type, precision):
+        return reason
+    if device.type == "cpu":
+        return "native" if compat.cpu_has_native(precision) else "emulated"
+    if (
+        precision == "bf16"
+        and device.type == "cuda"
+        and not (torch.version.hip or _is_ampere_or_later(device))
+    ):
+        return "bf16 needs an NVIDIA GPU, Ampere or later; use fp16"
+    return "native"
+
+
+def fp32_modes(device: torch.device) -> dict[str, str]:
+    """What fp32 operands really become: the backend's flags, the environment and the hardware together."""
+    modes = compat.fp32_modes(device.type)
+    if device.type == "cuda":
+        capable = _is_ampere_or_later(device) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+        return modes if capable else dict.fromkeys(modes, "fp32")
+    forced = os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE") or os.environ.get("DNNL_DEFAULT_FPMATH_MODE", "")
+    if device.type != "mps" and forced.upper() in _ONEDNN_MODES:
+        return dict.fromkeys(modes, _ONEDNN_MODES[forced.upper()])
+    return modes
+
+
+def configure(device: torch.device, precision: str, threads: int) -> dict[str, Any]:
+    """Set this process up for one trial, and return what was applied."""
+    compat.require_supported_release()
+    torch.set_num_threads(threads)
+    if has_streams(device):
+        module(device).set_device(device)
+    if (answer := support(device, precision)) not in ("native", "emulated"):
+        raise UnsupportedError(answer)
+    compat.set_tf32(precision == "tf32")
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = True
+        return {"cudnn_autotuning": torch.backends.cudnn.is_available()}
+    # Gradients near zero would otherwise make a CPU's speed depend on the values of the weights.
+    return {"flush_denormals": torch.set_flush_denormal(True)} if device.type == "cpu" else {}
+
+
+class Clock:
+    """Times points in the device's queue of work without making the host wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._uses_events = has_streams(device)
+
+    def synchronize(self) -> None:
+        if self.device.type not in ("cpu", "meta"):
+            module(self.device).synchronize()
+
+    def mark(self) -> Any:
+        if not self._uses_events:
+            return time.perf_counter()
+        event = module(self.device).Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_between(self, first: Any, second: Any) -> float:
+        """Call only after `synchronize`."""
+        return float(first.elapsed_time(second) / 1000 if self._uses_events else second - first)

@@ -1,0 +1,57 @@
+"""The other processes of a trial: its ranks, or its copies."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...protocol import Rendezvous, Seat, Spec, UnsupportedError
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
+_MESSAGE_BYTES = 512
+
+
+class Alone:
+    backend = None
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+class Group:
+    """Ranks talk over the backend that carries their gradients. Copies only need to start together."""
+
+    def __init__(
+        self, spec: Spec, seat: Seat, device: torch.device, rendezvous: Rendezvous, listener: int | None
+    ) -> None:
+        self._device = device if spec.ranks > 1 else torch.device("cpu")
+        self._size = spec.processes
+        self.backend = _BACKENDS.get(self._device.type)
+        if not (
+            self.backend and dist.is_available() and getattr(dist, f"is_{self.backend}_available", bool)()
+        ):
+            raise UnsupportedError(f"this PyTorch build cannot run several ranks on {self._device.type}")
+        # The driver ends a trial that hangs, and says where; the backend must not give up before it.
+        patience = datetime.timedelta(seconds=spec.timeout_seconds + 60)
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            rendezvous.address,
+            rendezvous.port,
+            self._size,
+            is_master=seat.process == 0,
+            timeout=patience,
+            master_listen_fd=listener,
+        )
+        dist.init_process_group(
+            self.backend, store=store, rank=seat.process, world_size=self._size, timeout=patience
+        )
+
+    def gather(self, value: Any) -> list[Any]:
+        message = list(json.dumps(value).encode().ljust(_MESSAGE_BYTES))
+        mine = torch.tensor(message, dtype=torch.uint8, device=self._device)
+        everyone = [torch.empty_like(mine) for _ in range(self._size)]
+        dist.all_gather(everyone, mine)
+        return [json.loads(row.tobytes()) for row in torch.stack(everyone).cpu().numpy()]

@@ -1,0 +1,79 @@
+"""What PyTorch offers in this stack: libraries, devices that work, and named models."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+
+import torch
+
+from ... import failures
+from ...facts import Backend, Device
+from ...protocol import ACCELERATORS, PRECISIONS
+from . import compat, devices
+
+
+def libraries() -> dict[str, str]:
+    compat.require_supported_release()
+    build = torch.__config__.show()
+    onednn = re.search(r"(?:MKL-DNN|oneDNN) v([\d.]+)", build)
+    mkl = re.search(r"Math Kernel Library Version ([\d.]+)", build)
+    found = {
+        "CUDA": torch.version.cuda,
+        "ROCm": torch.version.hip,
+        "oneDNN": onednn and onednn[1],
+        "MKL": mkl and mkl[1],
+    }
+    with contextlib.suppress(Exception):
+        if version := torch.backends.cudnn.version():
+            found["MIOpen" if torch.version.hip else "cuDNN"] = str(version)
+    with contextlib.suppress(Exception):
+        found["RCCL" if torch.version.hip else "NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def _kernels(kind: str) -> str:
+    if kind != "cuda":
+        return kind.upper()
+    if torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled:
+        return "MIOpen" if torch.version.hip else "cuDNN"
+    return "bare ROCm" if torch.version.hip else "bare CUDA"
+
+
+def _count(kind: str) -> int:
+    if kind in ("cpu", "mps"):
+        return int(kind == "cpu" or torch.backends.mps.is_available())
+    module = getattr(torch, kind, None)
+    return int(module.device_count()) if module and module.is_available() else 0
+
+
+def _backend(kind: str) -> Backend | None:
+    found: list[Device] = []
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        try:
+            for index in range(_count(kind)):
+                device = devices.make(kind, index)
+                ones = torch.ones(8, 8, device=device)
+                if (total := (ones @ ones).sum().item()) != 512:
+                    raise ArithmeticError(f"a test product gave {total}, not 512")
+                found.append(devices.identify(device))
+        except Exception as error:
+            return Backend([], _kernels(kind), {}, f"{kind}:{len(found)}: {failures.classify(error)[1]}")
+    if not found:  # PyTorch tells of a driver that is too old, say, only in a warning
+        return Backend([], _kernels(kind), {}, " ".join(str(said[0].message).split())[:300]) if said else None
+    first = devices.make(kind, 0)
+    return Backend(found, _kernels(kind), {name: devices.support(first, name) for name in PRECISIONS})
+
+
+def backends() -> dict[str, Backend]:
+    return {kind: backend for kind in (*ACCELERATORS, "cpu") if (backend := _backend(kind))}
+
+
+def classifiers() -> list[str]:
+    try:
+        import torchvision
+    except Exception:  # a build for another PyTorch fails in many ways; `doctor` reports it
+        return []
+    return list(torchvision.models.list_models(torchvision.models))

@@ -1,0 +1,90 @@
+"""The trainer: all that a workload leaves out. It places, casts, exchanges and updates."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...protocol import BadInputError, Spec
+from ...strategies import STRATEGIES
+from ...workload import Part, Workload
+from . import compat, devices
+from .learner import Learner
+
+_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def _attributes(workload: Workload) -> Iterator[tuple[str, Any]]:
+    for name, value in vars(workload).items():
+        if isinstance(value, (list, tuple, dict)):
+            members = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}[{key}]", member) for key, member in members)
+        else:
+            yield name, value
+
+
+def _place(module: nn.Module, device: torch.device, channels_last: bool) -> None:
+    module.to(device)
+    if channels_last:
+        for layer in module.modules():
+            if isinstance(layer, (nn.Conv2d, nn.ConvTranspose2d)):
+                layer.to(memory_format=torch.channels_last)
+
+
+class TorchTrainer(devices.Clock):
+    def __init__(self, workload: Workload, spec: Spec) -> None:
+        super().__init__(workload.device)
+        parts = {value: name for name, value in _attributes(workload) if isinstance(value, Part)}
+        if workload.trains and not parts:
+            raise BadInputError("the workload has no Part to train; set one as an attribute in build()")
+        modules = [part.module for part in parts]
+        modules += [value for _, value in _attributes(workload) if isinstance(value, nn.Module)]
+        for module in modules:
+            _place(module, self.device, workload.channels_last)
+        for name, value in list(vars(workload).items()):
+            if isinstance(value, Tensor):
+                setattr(workload, name, value.to(self.device))
+        if spec.ranks > 1:
+            for part in parts:
+                part.wrapped = STRATEGIES[spec.strategy].wrap(part, self.device)
+        self.learners = {
+            part: Learner(name, part, self.device, scaled=spec.precision == "fp16", alone=len(parts) == 1)
+            for part, name in parts.items()
+        }
+        self._half_type = _HALF_TYPES.get(spec.precision)
+        self._set_autocast = compat.autocast_switch(self.device.type)
+        self.applied: dict[str, Any] = {
+            "channels_last": workload.channels_last,
+            "fused_optimizer": any(one.optimizer.defaults.get("fused") for one in self.learners.values()),
+            "loss_scaling": spec.precision == "fp16",
+        }
+        has_lstm = any(isinstance(layer, nn.LSTM) for module in modules for layer in module.modules())
+        if self.device.type == "cpu" and self._half_type and has_lstm:
+            # oneDNN trains no LSTM in fp16, and one in bf16 only where the processor has that type.
+            works = spec.precision == "bf16" and compat.cpu_has_native("bf16")
+            torch.backends.mkldnn.enabled = self.applied["onednn"] = works  # type: ignore[assignment]
+
+    def stepping(self) -> contextlib.AbstractContextManager[Any]:
+        if self._half_type is None:
+            return contextlib.nullcontext()
+        # The cache of cast weights would go stale at each update, as this spans many steps.
+        return torch.autocast(self.device.type, self._half_type, cache_enabled=False)
+
+    def update(self, part: Part, loss: Tensor) -> None:
+        if self._half_type is None:
+            self.learners[part].update(loss)
+        else:
+            self._set_autocast(False)
+            self.learners[part].update(loss)
+            self._set_autocast(True)
+
+    def scaler_settled(self) -> bool:
+        return all(learner.scaler_settled() for learner in self.learners.values())
+
+    def open_window(self) -> None:
+        for learner in self.learners.values():
+            learner.open_window()

@@ -1,0 +1,110 @@
+"""One process's part in a trial: build, watch a step, warm up, time a window, gather the evidence."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import numbers
+import random
+import socket
+import time
+from typing import Any, Callable
+
+import numpy as np
+import torch
+
+from ... import definitions
+from ...data.images import Images, Tally
+from ...host.machine import allowed_cpus
+from ...loop import Loop
+from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec
+from ...workload import Workload
+from . import devices
+from .feed import ResidentFeed, StreamedFeed, open_feed
+from .peers import Alone, Group
+from .trainer import TorchTrainer
+from .watch import Watch
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def assemble(
+    spec: Spec, seat: Seat, device: torch.device
+) -> tuple[Workload, TorchTrainer, ResidentFeed | StreamedFeed]:
+    workload = definitions.load(spec.definition, spec.definition_digest)(spec, seat, device)
+    _seed(spec.seed)
+    workload.build()
+    trainer = TorchTrainer(workload, spec)
+    _seed(workload.seed)
+    feed = open_feed(workload)
+    if spec.data and not workload.opened_data:
+        raise BadInputError(f"the workload was given --data, but never called open_{spec.data.kind}()")
+    return workload, trainer, feed
+
+
+def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Watch:
+    with trainer.stepping(), Watch(workload.device) as watch:
+        items = workload.step(batch, trainer)
+    if not isinstance(items, numbers.Integral) or isinstance(items, bool) or items <= 0:
+        raise BadInputError(f"step() must return the number of items as a positive int, not {items!r:.40}")
+    for learner in trainer.learners.values():
+        learner.release_loss_buffers()
+    return watch
+
+
+def run_trial(
+    spec: Spec, seat: Seat, rendezvous: Rendezvous | None, listener: int | None, emit: Callable[..., None]
+) -> Measurement:
+    device = devices.make(spec.device, seat.device_index)
+    applied = devices.configure(device, spec.precision, seat.threads)
+    identity = devices.identify(device)
+    me = Member(seat.process, socket.gethostname(), identity.id)
+
+    emit("phase", phase="meeting")
+    peers = Group(spec, seat, device, rendezvous, listener) if rendezvous else Alone()
+    members = [Member(**member) for member in peers.gather(dataclasses.asdict(me))]
+
+    emit("phase", phase="building")
+    start = time.perf_counter()
+    workload, trainer, feed = assemble(spec, seat, device)
+    build_seconds = time.perf_counter() - start
+
+    emit("phase", phase="verifying")
+    flags = devices.fp32_modes(device)
+    watch = watch_step(workload, trainer, next(feed.batches))
+
+    emit("phase", phase="warming up")
+    gc.freeze()  # collections during the window need not walk the model
+    loop = Loop(workload.step, trainer, feed, peers, workload.period, workload.is_rollout)
+    warm_up = loop.warm_up(spec)
+
+    emit("phase", phase="timing")
+    window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
+
+    emit("phase", phase="checking")
+    parts = [learner.evidence() for learner in trainer.learners.values()]
+    peers.gather(None)  # nobody leaves while another still needs the group
+    images = feed.source if isinstance(feed, StreamedFeed) else None
+    tally = images.tally if isinstance(images, Images) else Tally()
+    by_device = {(me.device if name == str(device) else name): n for name, n in watch.by_device.items()}
+    return Measurement(
+        member=me,
+        members=members,
+        device_model=identity.model,
+        threads=torch.get_num_threads(),
+        cpus=allowed_cpus(),
+        build_seconds=build_seconds,
+        window=window,
+        arithmetic=Arithmetic(dict(watch.by_precision), by_device, flags, devices.fp32_modes(device)),
+        parts=parts,
+        emulated=bool(parts) and devices.support(device, spec.precision) == "emulated",
+        applied={**applied, **trainer.applied, "backend": peers.backend},
+        details=workload.details,
+        images_read=tally.read,
+        images_skipped=tally.skipped,
+        unreadable=sorted(tally.unreadable)[:20],
+    )

@@ -1,0 +1,115 @@
+"""Accelerators as their drivers report them, without the framework.
+
+NVIDIA's are read through `nvidia-smi`, which comes with the driver, since a stack under test need
+not have NVML's Python binding.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from ..facts import Card
+from . import files
+
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+_ALLOCATED = ("SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS")
+_NONE = ("", "-1", "NoDevFiles", "none", "void")
+_VENDORS = {"0x1002": "AMD", "0x8086": "Intel"}
+# PCI classes of data-centre cards. A laptop's integrated graphics is not expected to train.
+_COMPUTE_CLASSES = {"AMD": ("0x1200", "0x0380"), "Intel": ("0x1200",)}
+_FIELDS = "name,uuid,driver_version,memory.total,pcie.link.width.current,power.limit"
+_FIELDS += ",ecc.errors.uncorrected.volatile.total"
+
+
+def start_query(option: str) -> subprocess.Popen[str] | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    command = ["nvidia-smi", option, "--format=csv,noheader,nounits"]
+    try:
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    except OSError:
+        return None
+
+
+def finish_query(query: subprocess.Popen[str] | None, columns: int, seconds: float) -> list[list[str]]:
+    if query is None:
+        return []
+    try:
+        output = query.communicate(timeout=seconds)[0]
+    except subprocess.TimeoutExpired:
+        query.kill()
+        return []
+    rows = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
+    return [row for row in rows if len(row) == columns] if query.returncode == 0 else []
+
+
+def _number(text: str) -> float | None:
+    with contextlib.suppress(ValueError):  # "[N/A]", "[Not Supported]"
+        return float(text)
+    return None
+
+
+def _whole(text: str, factor: int = 1) -> int | None:
+    number = _number(text)
+    return None if number is None else int(number * factor)
+
+
+def _other_cards() -> list[tuple[str, Path]]:
+    """The vendor and the sysfs folder of each AMD or Intel compute card that this job may open."""
+    found = []
+    for node in sorted(files.path("/sys/class/drm").glob("renderD*")):
+        vendor = _VENDORS.get(files.read(node / "device/vendor"))
+        if (
+            vendor
+            and files.read(node / "device/class").startswith(_COMPUTE_CLASSES[vendor])
+            and _can_open(files.path("/dev/dri") / node.name)
+        ):
+            found.append((vendor, node / "device"))
+    return found
+
+
+def read_cards() -> list[Card]:
+    rows = finish_query(start_query(f"--query-gpu={_FIELDS}"), 7, seconds=30)
+    cards = [
+        Card(name, uuid, driver, _whole(memory, 2**20), _whole(width), _number(watts), _whole(errors))
+        for name, uuid, driver, memory, width, watts, errors in rows
+    ]
+    return cards + [
+        Card(
+            model=files.read(device / "product_name") or f"{vendor} {files.read(device / 'device')}",
+            id=files.read(device / "unique_id") or None,
+            driver=files.read(device / "driver/module/version") or None,
+            memory_bytes=files.read_number(device / "mem_info_vram_total"),
+            pcie_width=files.read_number(device / "current_link_width"),
+        )
+        for vendor, device in _other_cards()
+    ]
+
+
+def _can_open(node: Path) -> bool:
+    """False for a device that the scheduler keeps from this job."""
+    try:
+        os.close(os.open(node, os.O_RDONLY))
+    except (PermissionError, FileNotFoundError):
+        return False
+    except OSError:
+        pass  # there, but broken
+    return True
+
+
+def accelerator_signs() -> list[str]:
+    """Why this job should have an accelerator. Entries of the variables are opaque: never parsed."""
+    visible = {name: os.environ[name].strip() for name in _VISIBLE if name in os.environ}
+    if visible and all(value in _NONE for value in visible.values()):
+        return []
+    signs = [f"{name}={value}" for name, value in visible.items() if value not in _NONE]
+    signs += [f"{name}={os.environ[name]}" for name in _ALLOCATED if os.environ.get(name)]
+    if os.environ.get("SLURM_GPUS_ON_NODE") == "0":
+        signs.remove("SLURM_GPUS_ON_NODE=0")
+    nodes = [node for node in sorted(files.path("/dev").glob("nvidia[0-9]*")) if _can_open(node)]
+    signs += [f"/dev/{node.name} exists" for node in nodes[:1]]
+    return signs + [f"an {vendor} compute card is installed" for vendor, _ in _other_cards()[:1]]

@@ -1,0 +1,119 @@
+"""A host's cores, memory, network and speed-related environment."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import platform
+import re
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+
+from ..facts import Host, Interface
+from . import cards, files
+
+# Recorded because they change speed. Everything else may be a secret, and is left out.
+_ENVIRONMENT = re.compile(
+    r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|MALLOC|NCCL|RCCL|GLOO|CUBLAS|CUDNN|MIOPEN|TORCH|PYTORCH)_\w+"
+    r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_(LAUNCH_BLOCKING|MODULE_LOADING|DEVICE_\w+)|ZE_AFFINITY_MASK"
+    r"|NVIDIA_TF32_OVERRIDE|HSA_\w+|FI_PROVIDER|UCX_(TLS|NET_DEVICES)|LD_PRELOAD|LOADEDMODULES|PYTHONPATH"
+)
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|URL|PROXY")
+_SIOCGIFADDR = 0x8915
+
+
+def environment() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if _ENVIRONMENT.fullmatch(name) and not _SECRET.search(name)
+    }
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def _place(cpu: int) -> tuple[int, int, int]:
+    topology = f"/sys/devices/system/cpu/cpu{cpu}/topology"
+    first_sibling = re.match(r"\d+", files.read(f"{topology}/thread_siblings_list"))
+    package = files.read_number(f"{topology}/physical_package_id") or 0
+    return package, int(first_sibling[0]) if first_sibling else cpu, cpu
+
+
+def usable_cores(cpus: int) -> int:
+    """The job's CPUs, or its cgroup's quota if that is less."""
+    limits = [cpus]
+    for folder in files.cgroups("cpu"):
+        words = files.read(folder / "cpu.max").split()
+        words = words or [files.read(folder / "cpu.cfs_quota_us"), files.read(folder / "cpu.cfs_period_us")]
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            limits.append(int(words[0]) // int(words[1]))
+    return max(1, min(limits))
+
+
+def memory_bytes() -> int:
+    limits = [
+        files.read_number(folder / name)
+        for folder in files.cgroups("memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    ]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *filter(None, limits)])
+
+
+def cpu_model() -> str:
+    info = files.read("/proc/cpuinfo")
+    if named := re.search(r"^(?:model name|cpu)\s*:\s*(.+)$", info, re.MULTILINE):
+        return named[1].strip()
+    if arm := re.findall(r"^CPU (?:implementer|part)\s*:\s*(\S+)", info, re.MULTILINE)[:2]:
+        return f"{platform.machine()} {'/'.join(arm)}"
+    if platform.system() == "Darwin":
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    return platform.machine()
+
+
+def _address(interface: str) -> str | None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+            answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+            return socket.inet_ntoa(answer[20:24])
+    return "127.0.0.1" if interface == "lo0" else None
+
+
+def interfaces() -> list[Interface]:
+    found = []
+    with contextlib.suppress(OSError):
+        for _, name in socket.if_nameindex():
+            megabits = files.read_number(f"/sys/class/net/{name}/speed")
+            address = _address(name)
+            up = address is not None or files.read(f"/sys/class/net/{name}/operstate") == "up"
+            found.append(Interface(name, address, up, megabits * 10**6 if megabits else None))
+    return found
+
+
+def read_host() -> Host:
+    cpus = sorted(allowed_cpus(), key=_place)
+    shared = files.path("/dev/shm")
+    release = re.search(r'^PRETTY_NAME="?([^"\n]+)', files.read("/etc/os-release"), re.MULTILINE)
+    kernel = f"{platform.system()} {platform.release()}"
+    return Host(
+        name=socket.gethostname(),
+        system=f"{release[1]}, {kernel}" if release else kernel,
+        architecture=platform.machine(),
+        cpu_model=cpu_model(),
+        cores=os.cpu_count() or len(cpus),
+        cpus=cpus,
+        usable_cores=usable_cores(len(cpus)),
+        memory_bytes=memory_bytes(),
+        shared_memory_bytes=shutil.disk_usage(shared).total if shared.is_dir() else None,
+        interfaces=interfaces(),
+        rdma_devices=sorted(entry.name for entry in files.path("/sys/class/infiniband").glob("*")),
+        cards=cards.read_cards(),
+        accelerator_signs=cards.accelerator_signs(),
+        environment=environment(),
+    )

@@ -1,0 +1,137 @@
+"""The one timed loop. It knows no framework."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Callable, Protocol
+
+from .protocol import Spec, Window
+
+# A loss scale that still overflows after this many steps will not come right.
+MOST_STEPS_TO_SETTLE = 64
+
+
+class Engine(Protocol):
+    """A trainer, as the loop sees it."""
+
+    def stepping(self) -> AbstractContextManager[Any]: ...
+
+    def synchronize(self) -> None: ...
+
+    def mark(self) -> Any:
+        """Note the time at which the device reaches this point, without waiting for it."""
+
+    def seconds_between(self, first: Any, second: Any) -> float: ...
+
+    def scaler_settled(self) -> bool: ...
+
+    def open_window(self) -> None: ...
+
+
+class Feed(Protocol):
+    batches: Iterator[Any]
+
+    def settle(self) -> None:
+        """Wait until the read-ahead is full."""
+
+    def take_wait_seconds(self) -> float:
+        """The time spent waiting for input since the last call."""
+
+
+class Peers(Protocol):
+    def gather(self, value: Any) -> list[Any]:
+        """Every process's value, in order. No process returns before all have called."""
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    steps: int
+    seconds: float
+    step_seconds: float  # on the slowest process
+
+
+@dataclass(frozen=True)
+class Loop:
+    step: Callable[[Any, Any], int]
+    engine: Engine
+    feed: Feed
+    peers: Peers
+    period: int = 1
+    is_rollout: bool = False
+    clock: Callable[[], float] = time.perf_counter
+
+    def run(self, steps: int) -> int:
+        step, engine, batches = self.step, self.engine, self.feed.batches
+        items = 0
+        with engine.stepping():
+            for _ in range(steps):
+                items += step(next(batches), engine)
+        return items
+
+    def _rest(self) -> None:
+        # A window starts and ends with the read-ahead full, so it makes as many batches as it uses.
+        self.feed.settle()
+        self.engine.synchronize()
+
+    def warm_up(self, spec: Spec) -> WarmUp:
+        """Run growing bursts of steps until every process is warm. All stop after the same one."""
+        least_steps = 1 if self.is_rollout else spec.warmup_steps
+        self._rest()
+        start, steps, burst = self.clock(), 0, self.period
+        while True:
+            before = self.clock()
+            self.run(burst)
+            self._rest()
+            now = self.clock()
+            steps += burst
+            warm = steps >= least_steps and now - start >= spec.warmup_seconds
+            warm = warm and (self.engine.scaler_settled() or steps >= MOST_STEPS_TO_SETTLE)
+            answers = self.peers.gather([warm, now - before])
+            slowest = max(seconds for _, seconds in answers)
+            if all(warm for warm, _ in answers):
+                return WarmUp(steps, now - start, slowest / burst)
+            if slowest < spec.warmup_seconds / 4:
+                burst *= 2
+
+    def count_steps(self, spec: Spec, warm_up: WarmUp) -> int:
+        least = 1 if self.is_rollout else 2
+        if spec.steps is not None:
+            return max(spec.steps, least)
+        periods = round(spec.window_seconds / (max(warm_up.step_seconds, 1e-7) * self.period))
+        return max(periods, math.ceil(least / self.period)) * self.period
+
+    def measure(self, steps: int, warm_up: WarmUp) -> Window:
+        engine = self.engine
+        first_steps = steps // self.period // 2 * self.period
+        engine.open_window()
+        gc.collect()
+        self._rest()
+        self.feed.take_wait_seconds()
+        self.peers.gather(None)
+
+        start, opened = self.clock(), engine.mark()
+        first_items = self.run(first_steps)
+        middle = engine.mark()
+        second_items = self.run(steps - first_steps)
+        self._rest()
+        closed, seconds = engine.mark(), self.clock() - start
+
+        engine.synchronize()
+        drift = None
+        if first_items and second_items:
+            first_rate = first_items / engine.seconds_between(opened, middle)
+            drift = second_items / engine.seconds_between(middle, closed) / first_rate - 1
+        return Window(
+            steps=steps,
+            items=int(first_items + second_items),
+            seconds=seconds,
+            wait_seconds=self.feed.take_wait_seconds(),
+            drift=drift,
+            warmup_steps=warm_up.steps,
+            warmup_seconds=warm_up.seconds,
+        )

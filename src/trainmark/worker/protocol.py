@@ -1,0 +1,171 @@
+"""What the driver and the worker say to each other. Both import this; it needs no library.
+
+The driver writes one JSON request a line to an agent's standard input. The agent answers with one
+JSON message a line, each behind `MARK`, so that a login banner is not taken for a message.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+MARK = "@trainmark "
+SIZES = ("full", "small", "tiny")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+ACCELERATORS = ("cuda", "xpu", "mps")
+
+
+class UnsupportedError(Exception):
+    """This stack or device cannot run the case. The message says why."""
+
+
+class BadInputError(Exception):
+    """A user's data or workload file is wrong. The message gives the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set that has been prepared for reading."""
+
+    kind: str  # what a workload asks for: "images" or "text"
+    format: str
+    path: str
+    prepared: str  # the folder that holds its index or tokens
+    digest: str
+    items: int
+    classes: int = 0  # for a text, its distinct words
+    channels: int = 0
+    side_pixels: int | None = None  # the shorter side, if all images are of one size
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One trial."""
+
+    workload: str  # for a classifier, torchvision's name
+    definition: str  # "module:Class" of a built-in workload, or the path of a user's file
+    size: str
+    batch: int
+    precision: str
+    device: str
+    ranks: int = 1
+    copies: int = 1
+    strategy: str = "ddp"
+    seed: int = 0
+    data: Source | None = None
+    definition_digest: str | None = None
+    window_seconds: float = 1.0
+    steps: int | None = None
+    warmup_steps: int = 2
+    warmup_seconds: float = 0.0
+    timeout_seconds: float = 600.0
+
+    @property
+    def processes(self) -> int:
+        return self.ranks * self.copies
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Spec:
+        return cls(**{**fields, "data": fields["data"] and Source(**fields["data"])})
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one process of a trial, a rank or a copy, runs."""
+
+    process: int = 0
+    host: str = ""
+    device_index: int = 0  # among the devices that the stack sees
+    cpus: list[int] = field(default_factory=list)
+    threads: int = 1
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    """Where the processes of a trial meet. The first one's agent holds the port."""
+
+    address: str
+    port: int
+
+
+@dataclass(frozen=True)
+class Member:
+    process: int
+    host: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Window:
+    steps: int
+    items: int
+    seconds: float
+    wait_seconds: float
+    drift: float | None  # the second half's rate over the first's, less one
+    warmup_steps: int
+    warmup_seconds: float
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """FLOPs of the watched step, by the type and by the place of their operands."""
+
+    by_precision: dict[str, int]
+    by_device: dict[str, int]
+    flags: dict[str, str]  # what the backends do with fp32 operands
+    flags_after: dict[str, str]
+
+
+@dataclass(frozen=True)
+class PartEvidence:
+    name: str
+    parameters: int
+    timed_updates: int
+    skipped_updates: int
+    non_finite_losses: int
+    first_loss: float | None
+    last_loss: float | None
+    weights_changed: bool
+    weights_finite: bool
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What one process saw of a trial. The driver draws the rate and the verdict from these."""
+
+    member: Member
+    members: list[Member]  # as a collective showed them
+    device_model: str
+    threads: int
+    cpus: list[int]
+    build_seconds: float
+    window: Window
+    arithmetic: Arithmetic
+    parts: list[PartEvidence]
+    emulated: bool
+    applied: dict[str, Any]
+    details: dict[str, Any]
+    images_read: int = 0
+    images_skipped: int = 0
+    unreadable: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Load:
+    """What else went on on a host during a trial."""
+
+    other_cpu_share: float | None = None
+    throttled: dict[str, list[str]] = field(default_factory=dict)  # by device id
+    device_processes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a user's workload file says of itself."""
+
+    unit: str = "items"
+    batch: dict[str, int] = field(default_factory=lambda: dict.fromkeys(SIZES, 32))
+    precision: str = "fp32"
+    reads: str | None = None
+    summary: str = ""

@@ -1,0 +1,89 @@
+"""What a fresh process can be asked to do. Each task imports only what it needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import faulthandler
+import json
+import os
+import signal
+import sys
+import time
+import traceback
+from typing import Any, Callable, NoReturn
+
+from . import failures
+from .protocol import Rendezvous, Seat, Spec
+
+Emit = Callable[..., None]
+
+
+def _probe(emit: Emit) -> Any:
+    from .probe import probe
+
+    return probe()
+
+
+def _describe(emit: Emit, definition: str) -> Any:
+    from .definitions import describe
+
+    return describe(definition)
+
+
+def _prepare(emit: Emit, path: str, cache: str) -> Any:
+    from .data.formats import prepare
+
+    return prepare(path, cache)
+
+
+def _generate(emit: Emit, size: str, cache: str, threads: int) -> Any:
+    from .data.generated import generate
+
+    return generate(size, cache, threads)
+
+
+def _trial(
+    emit: Emit, spec: dict[str, Any], seat: dict[str, Any], listener: Any, rendezvous: Any = None
+) -> Any:
+    place = Seat(**seat)
+    if place.cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, place.cpus)  # before any thread pool exists, so that its threads inherit it
+    from .frameworks.pytorch.trial import run_trial
+
+    return run_trial(Spec.from_json(spec), place, rendezvous and Rendezvous(**rendezvous), listener, emit)
+
+
+TASKS: dict[str, Callable[..., Any]] = {
+    "probe": _probe,
+    "describe": _describe,
+    "prepare": _prepare,
+    "generate": _generate,
+    "trial": _trial,
+}
+
+
+def perform(task: str, arguments: dict[str, Any], events_fd: int) -> NoReturn:
+    """Run a task as this process's whole life. Its last event is `result` or `error`."""
+    faulthandler.enable()
+    faulthandler.register(signal.SIGQUIT)  # at a time-out, the log shows where it hung
+    events = os.fdopen(events_fd, "w", encoding="utf-8")
+
+    def emit(event: str, **fields: Any) -> None:
+        events.write(json.dumps({"event": event, "time": time.time(), **fields}, default=str) + "\n")
+        events.flush()
+
+    code = 1
+    try:
+        emit("result", value=dataclasses.asdict(TASKS[task](emit, **arguments)))
+        code = 0
+    except BaseException as error:
+        traceback.print_exc()
+        sys.stdout.flush()
+        status, reason = failures.classify(error)
+        emit("error", status=status, reason=reason)
+    finally:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(code)  # a framework's own shutdown can hang on a dead peer

@@ -1,0 +1,158 @@
+"""The central interface: a workload declares parts and input, and a trainer does the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .data import text
+from .data.images import Images
+from .protocol import Seat, Spec
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SGD:
+    lr: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class Adam:
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    weight_decay: float = 0.01
+
+
+class Part:
+    """A trainable module with its optimizer recipe and clipping.
+
+    Call the part, not its module: that is how gradients come to be exchanged between ranks.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizer: SGD | Adam,
+        *,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        has_unused_weights: bool = False,
+    ) -> None:
+        if not isinstance(optimizer, (SGD, Adam)):
+            raise TypeError("a Part takes an optimizer recipe from trainmark.api: SGD, Adam or AdamW")
+        self.module = module
+        self.optimizer = optimizer
+        self.clip_norm = clip_norm
+        self.clip_value = clip_value
+        self.has_unused_weights = has_unused_weights
+        self.wrapped = module  # a strategy puts its wrapper here
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.wrapped if torch.is_grad_enabled() else self.module)(*args, **kwargs)
+
+
+class Trainer(Protocol):
+    def update(self, part: Part, loss: Tensor) -> None:
+        """Backward, gradient exchange, clipping and the optimizer's step, for this part alone."""
+
+
+class Workload:
+    """A model, its input and its training step.
+
+    `build` sets attributes. Every `Part` among them is trained, and every part, module and tensor
+    is moved to the device.
+    """
+
+    # For a user's own file. The built-in workloads have these in the catalogue.
+    unit: ClassVar[str] = "items"
+    default_batch: ClassVar[int | dict[str, int]] = 32
+    default_precision: ClassVar[str] = "fp32"
+    reads: ClassVar[str | None] = None  # "images" or "text"
+
+    channels_last: ClassVar[bool] = False
+    trains: ClassVar[bool] = True
+    is_rollout: ClassVar[bool] = False  # a step is a whole RL update, so one is enough to time
+    period: ClassVar[int] = 1  # steps over which the cost averages out; windows are whole periods
+
+    def __init__(self, spec: Spec, seat: Seat, device: torch.device) -> None:
+        self._spec = spec
+        self._seat = seat
+        self.name = spec.workload
+        self.size = spec.size
+        self.batch = spec.batch
+        self.device = device
+        self.threads = seat.threads
+        self.seed = spec.seed + 10_000 * (seat.process + 1)  # for input: it differs between ranks
+        self.details: dict[str, Any] = {}  # recorded with the evidence
+        self.opened_data = False
+
+    def build(self) -> None:
+        """Make the parts. Random numbers drawn here are the same on every rank."""
+
+    def batches(self) -> Iterable[Any]:
+        """The input. Random numbers drawn here and in `step` differ between ranks.
+
+        A list of batches is put on the device once and cycled. Any other iterable is streamed: its
+        batches are copied inside the timed window, and it is started again when it ends.
+        """
+        return [None]
+
+    def prepare(self, batch: Any) -> Any:
+        """Turn a batch that has reached the device into what `step` takes."""
+        return batch
+
+    def step(self, batch: Any, trainer: Trainer) -> int:
+        """Train on one batch and return the number of items processed."""
+        raise NotImplementedError("a workload must define step(self, batch, trainer)")
+
+    def pick(self, *, full: T, small: T, tiny: T) -> T:
+        return {"full": full, "small": small, "tiny": tiny}[self.size]
+
+    def open_images(
+        self, side: int, *, least_side: int = 1, most_side: int = 0, channels: int | None = None
+    ) -> Images | None:
+        """The images of `--data`, `side` pixels square, or None if there is no such data.
+
+        A set whose images are all of one size keeps it, unless it is below `least_side` or above both
+        `side` and `most_side`.
+        """
+        source = self._spec.data
+        if source is None or source.kind != "images":
+            return None
+        self.opened_data = True
+        if source.side_pixels and source.side_pixels <= max(side, most_side):
+            side = max(source.side_pixels, least_side)
+        images = Images(
+            source,
+            batch=self.batch,
+            side=side,
+            channels=channels or source.channels,
+            shard=(self._seat.process, self._spec.processes),
+            seed=self._spec.seed,
+            threads=self.threads,
+        )
+        self.details.update(side_pixels=images.side, channels=images.channels, classes=images.classes)
+        return images
+
+    def open_text(self, most_words: int) -> tuple[Tensor, int] | None:
+        """This rank's share of the text of `--data` as word ids, with the size of the vocabulary."""
+        source = self._spec.data
+        if source is None or source.kind != "text":
+            return None
+        self.opened_data = True
+        words = min(most_words, source.classes)
+        ids = text.read(source, words, shard=(self._seat.process, self._spec.processes))
+        return torch.from_numpy(ids), words

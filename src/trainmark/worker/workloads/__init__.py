@@ -1,0 +1,1 @@
+"""The built-in workloads. `trainmark/suites/workloads.toml` names them."""

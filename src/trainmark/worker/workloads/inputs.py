@@ -1,0 +1,83 @@
+"""Generated input with the real data's shapes and a pattern to learn, and what image workloads share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..data.images import Images
+from ..workload import Workload
+
+
+def zipf(count: int, *shape: int) -> Tensor:
+    """Ids below `count`, the k-th with a chance near 1/k."""
+    return ((count + 1) ** torch.rand(shape, dtype=torch.float64)).long().sub_(1).clamp_(max=count - 1)
+
+
+def pictures(batch: int, side: int, channels: int, classes: int) -> tuple[Tensor, Tensor]:
+    """uint8 images, (batch, side, side, channels), and labels. Each class has its own coarse pattern."""
+    labels = torch.randint(classes, (batch,))
+    patterns = torch.randn(classes, channels, 4, 4, generator=torch.Generator().manual_seed(0))
+    image = F.interpolate(patterns[labels], size=side, mode="bilinear")
+    image += F.interpolate(
+        0.5 * torch.randn(batch, channels, side // 4 + 1, side // 4 + 1), size=side, mode="bilinear"
+    )
+    pixels = image.mul_(64).add_(128).clamp_(0, 255).to(torch.uint8)
+    return pixels.permute(0, 2, 3, 1).contiguous(), labels
+
+
+class ImageWorkload(Workload):
+    """Trains on `--data` if there is any, else on generated images that stay on the device."""
+
+    channels_last = True
+    resident_batches: ClassVar[int] = 8
+    # Pixels reach `step` as (value / 255 - mean) / spread, by colour for an RGB image.
+    mean: ClassVar[tuple[float, ...]] = (0.0,)
+    spread: ClassVar[tuple[float, ...]] = (1.0,)
+
+    images: Images | None
+
+    def use_images(
+        self,
+        side: int,
+        channels: int,
+        classes: int,
+        *,
+        least_side: int = 1,
+        most_side: int = 0,
+        any_channels: bool = True,
+    ) -> None:
+        """Sets `side`, `channels` and `classes`: the data's where there is data, else those given."""
+        self.images = self.open_images(
+            side, least_side=least_side, most_side=most_side, channels=None if any_channels else channels
+        )
+        if self.images:
+            side, channels, classes = self.images.side, self.images.channels, self.images.classes
+        self.side, self.channels, self.classes = side, channels, classes
+        self.details.update(side_pixels=side, channels=channels, classes=classes)
+        mean, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (self.mean, self.spread))
+        if channels == 1:
+            mean, spread = mean.mean(), spread.mean()
+        self._scale, self._shift = 1 / (255 * spread), -mean / spread
+
+    def batches(self) -> Iterable[Any]:
+        if self.images:
+            return self.images
+        count = self.resident_batches
+        return [pictures(self.batch, self.side, self.channels, self.classes) for _ in range(count)]
+
+    def prepare(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        pixels, labels = batch
+        images = pixels.permute(0, 3, 1, 2).float().mul_(self._scale).add_(self._shift)
+        return images if self.channels_last else images.contiguous(), labels
+
+
+class PhotoWorkload(ImageWorkload):
+    """Normalises as ImageNet models do."""
+
+    mean = (0.485, 0.456, 0.406)
+    spread = (0.229, 0.224, 0.225)

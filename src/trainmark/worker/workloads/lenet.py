@@ -1,0 +1,30 @@
+"""LeNet-5, for MNIST-like data."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..workload import SGD, Part, Trainer
+from .inputs import ImageWorkload
+
+
+class LeNet(ImageWorkload):
+    mean, spread = (0.5,), (0.5,)
+
+    def build(self) -> None:
+        self.use_images(28, channels=1, classes=10, least_side=12, most_side=64)
+        last_side = (self.side // 2 - 4) // 2
+        model = nn.Sequential(
+            *(nn.Conv2d(self.channels, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+            *(nn.Linear(16 * last_side**2, 120), nn.ReLU()),
+            *(nn.Linear(120, 84), nn.ReLU()),
+            nn.Linear(84, self.classes),
+        )
+        self.model = Part(model, SGD(lr=0.01, momentum=0.9))
+
+    def step(self, batch: tuple[Tensor, Tensor], trainer: Trainer) -> int:
+        images, labels = batch
+        trainer.update(self.model, F.cross_entropy(self.model(images), labels))
+        return len(images)
