@@ -30,7 +30,7 @@ CLASSIFIER = Definition(
     definition="classifier:Classifier",
     summary="Any torchvision classifier, such as resnet50 or inception_v3",
     unit="images",
-    batch={"full": 64, "small": 4, "tiny": 2},
+    batch={"full": 64, "small": 8, "tiny": 2},
     reads="images",
 )
 

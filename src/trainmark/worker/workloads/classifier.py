@@ -36,11 +36,11 @@ class Classifier(PhotoWorkload):
     resident_batches = 1
 
     def build(self) -> None:
-        side, least = _sides(self.architecture(), self.pick(full=224, small=64, tiny=32))
+        side, least = _sides(self.architecture(), self.pick(full=224, small=64, tiny=48))
         self.use_images(side, channels=3, classes=1000, least_side=least)
         model = self.make_model()
         _take_channels(model, self.channels)
-        # The rate is low enough for every architecture to stay finite on a batch of two.
+        # The rate is low enough for every architecture to stay finite on a small batch.
         self.model = Part(model, SGD(lr=0.001, momentum=0.9, weight_decay=1e-4))
 
     def architecture(self) -> str:

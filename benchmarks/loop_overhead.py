@@ -1,0 +1,66 @@
+"""What trainmark's loop and trainer add to a step, against a bare loop that does the same work."""
+
+import itertools
+import sys
+import time
+
+import torch
+from paired import paired_rounds, show
+
+from trainmark.api import SGD, Part, Workload
+from trainmark.worker.frameworks.pytorch.feed import open_feed
+from trainmark.worker.frameworks.pytorch.peers import Alone
+from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer
+from trainmark.worker.loop import Loop
+from trainmark.worker.protocol import Seat, Spec
+
+STEPS, ROUNDS = 2000, 101
+
+
+class Least(Workload):
+    def build(self):
+        self.model = Part(torch.nn.Linear(4, 1), SGD(lr=1e-6))
+
+    def batches(self):
+        return [torch.randn(4)]
+
+    def step(self, batch, trainer):
+        trainer.update(self.model, self.model(batch).sum())
+        return 1
+
+
+def microseconds(run):
+    start = time.perf_counter()
+    run()
+    return (time.perf_counter() - start) / STEPS * 1e6
+
+
+def bare():
+    model, batches = torch.nn.Linear(4, 1), itertools.repeat(torch.randn(4), STEPS)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, fused=True)
+    weights = list(model.parameters())
+
+    def run():
+        for batch in batches:
+            model(batch).sum().backward()
+            optimizer.step()
+            for weight in weights:  # faster than zero_grad, which would flatter the comparison
+                weight.grad = None
+
+    return microseconds(run)
+
+
+def ours():
+    spec = Spec("least", "", "tiny", 1, "fp32", "cpu")
+    workload = Least(spec, Seat(), torch.device("cpu"))
+    workload.build()
+    loop = Loop(workload.step, TorchTrainer(workload, spec), open_feed(workload), Alone())
+    return microseconds(lambda: loop.run(STEPS))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    pairs = paired_rounds(bare, ours, ROUNDS)
+    show("bare step", [first for first, _ in pairs], "us")
+    show("trainmark over bare", [second / first for first, second in pairs], "times")
+    sys.exit(not show("added to a step", [second - first for first, second in pairs], "us", at_most=5))

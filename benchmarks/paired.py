@@ -1,0 +1,32 @@
+"""What the benchmarks share: paired rounds, and a line for each figure."""
+
+import random
+import subprocess
+import sys
+
+from trainmark.analysis.intervals import median
+
+TRAINMARK = [sys.executable, "-m", "trainmark"]
+
+
+def paired_rounds(first, second, rounds):
+    """Calls both in every round, in a shuffled order, and returns the pairs of results."""
+    chance, pairs = random.Random(0), []
+    for _ in range(rounds):
+        results = {side: (first, second)[side]() for side in chance.sample([0, 1], 2)}
+        pairs.append((results[0], results[1]))
+    return pairs
+
+
+def show(name, values, unit, at_most=None):
+    """Prints the median and its interval, and returns whether the target is met."""
+    estimate = median(values)
+    interval = "" if estimate.low is None else f" (95% interval {estimate.low:.3g} to {estimate.high:.3g})"
+    met = at_most is None or estimate.value <= at_most
+    target = "" if at_most is None else f"; target at most {at_most:g}: {'met' if met else 'MISSED'}"
+    print(f"{name}: {estimate.value:.3g} {unit}{interval}, median of {len(values)}{target}", flush=True)
+    return met
+
+
+def quietly(*command, **options):
+    return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout

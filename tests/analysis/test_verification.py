@@ -1,0 +1,55 @@
+"""The rules that no workload on a CPU can break. tests/cli/test_faults.py breaks the others for real."""
+
+from dataclasses import replace
+
+import pytest
+from runs import measurements, plan_setup
+
+from trainmark.analysis.verification import first_failure, verify
+
+
+@pytest.fixture
+def case():
+    return plan_setup(workloads="wlm", ranks=2).cases[0]
+
+
+def test_healthy_ranks_pass(case):
+    assert {check.result for check in verify(case, "cuda", measurements(case, [1, 1], "cuda")).values()} == {
+        "passed"
+    }
+
+
+def test_ranks_that_each_ran_alone_fail(case):
+    alone = [replace(one, members=[one.member]) for one in measurements(case, [1, 1])]
+    assert "showed 1 ranks" in first_failure(verify(case, "cpu", alone))
+
+
+def test_ranks_on_one_gpu_fail(case):
+    assert "same device" in first_failure(verify(case, "cuda", measurements(case, [1, 1], "cpu")))
+
+
+@pytest.mark.parametrize(("share", "passes"), [(90, True), (89, False)])
+def test_ninety_percent_of_the_arithmetic_is_enough_on_every_rank(case, share, passes):
+    first, second = measurements(case, [1, 1])
+    arithmetic = replace(second.arithmetic, by_precision={"fp32": share, "tf32": 100 - share})
+    assert (
+        first_failure(verify(case, "cpu", [first, replace(second, arithmetic=arithmetic)])) is None
+    ) == passes
+
+
+@pytest.mark.parametrize(("skipped", "passes"), [(1, True), (2, False)])
+def test_a_scaler_may_skip_a_tenth(case, skipped, passes):
+    both = [
+        replace(one, parts=[replace(one.parts[0], skipped_updates=skipped)])
+        for one in measurements(case, [1, 1])
+    ]
+    assert (first_failure(verify(case, "cpu", both)) is None) == passes
+
+
+@pytest.mark.parametrize(("skipped", "passes"), [(1, True), (2, False)])
+def test_one_image_in_a_hundred_may_be_unreadable(case, skipped, passes):
+    both = [
+        replace(one, images_read=99, images_skipped=skipped, unreadable=["a"])
+        for one in measurements(case, [1, 1])
+    ]
+    assert (first_failure(verify(case, "cpu", both)) is None) == passes

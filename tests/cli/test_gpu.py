@@ -1,0 +1,41 @@
+import pytest
+import torch
+from commands import by_workload, run_json, write_workload
+from training import build
+
+from trainmark.plan import catalog
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_the_suite_is_verified_on_every_gpu(tmp_path, precision):
+    if precision in ("tf32", "bf16") and torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs a GPU of Ampere or later")
+    report = run_json("run", "--size", "tiny", "--precision", precision, "--quick", "--out", tmp_path)
+    assert report["device"] == "cuda"
+    assert by_workload(report)["wlm"]["axes"]["copies"] == torch.cuda.device_count()
+    assert by_workload(report)["convnet"]["evidence"]["applied"]["cudnn_autotuning"]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in catalog.built_in() if name not in ("cart", "minigrid", "atari")]
+)
+def test_a_step_never_waits_for_the_gpu(name):
+    workload, _, loop = build(name, device="cuda:0", precision=catalog.built_in()[name].precision)
+    loop.run(3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert loop.run(3) == 3 * workload.batch
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_faults_of_a_gpu_are_caught(tmp_path):
+    faults = {
+        "stays_on_the_cpu": "def loss(self, x): torch.eye(99) @ torch.eye(99); return super().loss(x)",
+        "exhausts_memory": "def loss(self, batch): return torch.empty(2**40, device=self.device)",
+    }
+    files = [write_workload(tmp_path, name, changes) for name, changes in faults.items()]
+    report = run_json("run", *files, "--size", "tiny", "--quick", "--out", tmp_path / "run", code=1)
+    assert [case["status"] for case in report["cases"]] == ["invalid", "oom"]

@@ -1,0 +1,81 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from commands import TINY, run_json, trainmark, write_workload
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run", "convnett"], "Did you mean 'convnet'"),
+        (["run", "--precision", "fp61"], "Did you mean 'fp16'"),
+        (["run", "--size", "smal"], "Did you mean 'small'"),
+        (["run", "--rounds", "many"], "--rounds"),
+        (["run", "--format", "jsn"], "Did you mean 'json'"),
+        (["run", "--precison", "fp16"], "--precision"),
+        (["run", "--device", "xpu"], "--device xpu is not available"),
+        (["run", "--data", "nowhere"], "does not exist"),
+        (["run", "vae", "--device", "cpu", "--data", sys.executable], "no known format"),
+        (["run", "--out", "/proc/none/run"], "cannot be written"),
+        (["run", "--resume", "."], "not a run folder"),
+        (["run", "--resume", ".", "--rounds", "3"], "takes no rounds"),
+        (["report", "nowhere"], "not a run folder"),
+    ],
+)
+def test_bad_usage_exits_2_with_one_message_and_leaves_nothing(tmp_path, arguments, words):
+    done = trainmark(*arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout, os.listdir(tmp_path)) == (2, "", [])
+    assert words in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_broken_workload_file_is_refused_with_its_line(tmp_path):
+    done = trainmark("run", write_workload(tmp_path, "typo", "def step(:"), *TINY, cwd=tmp_path)
+    assert done.returncode == 2
+    assert "typo.py, line" in done.stderr
+
+
+def test_an_allocated_gpu_that_does_not_work_is_no_reason_to_measure_the_cpu(tmp_path):
+    done = trainmark("run", "toy_reg", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "GPU-00000000-none"})
+    assert done.returncode == 2
+    assert "--device cpu" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "thesis.tex"])
+def test_nothing_is_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    assert trainmark("run", "--out", tmp_path).returncode == 2
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "precious")]
+
+
+def test_without_pytorch_list_works_and_doctor_says_what_to_install(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('No module named torch', name='torch')")
+    env = {"PYTHONPATH": str(tmp_path)}
+    listed = {one["name"]: one for one in run_json("list", env=env)["workloads"]}
+    assert (len(listed), listed["wlm"]["weight"], listed["wlm"]["reads"]) == (19, 8, "text")
+    done = trainmark("doctor", env=env)
+    assert done.returncode == 1
+    assert "pip install torch" in " ".join(done.stdout.split())
+
+
+def test_doctor_sees_the_jobs_cores_and_the_stack():
+    import torch
+
+    cpu = min(os.sched_getaffinity(0))
+    platform = run_json("doctor", prefix=["taskset", "-c", str(cpu)])["platform"]
+    assert (platform["host"]["usable_cores"], platform["host"]["cpus"]) == (1, [cpu])
+    assert platform["software"]["packages"]["torch"] == torch.__version__
+    assert "127.0.0.1" in [interface["address"] for interface in platform["host"]["interfaces"]]
+
+
+def test_a_dry_run_lists_the_cases_and_makes_no_folder(tmp_path):
+    preview = run_json("run", "wlm", "resnet50", *TINY, "--batch", "2,4", "--dry-run", cwd=tmp_path)
+    assert (len(preview["cases"]), preview["trials"], os.listdir(tmp_path)) == (4, 36, [])
+    assert preview["estimated_seconds"] > 36 * 0.2
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, trainmark.cli.app; print(*{'torch', 'numpy', 'rich.console'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

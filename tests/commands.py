@@ -1,0 +1,92 @@
+"""Runs trainmark as a user does."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parent.parent
+TRAINMARK = [sys.executable, "-m", "trainmark"]
+TINY = ["--size", "tiny", "--device", "cpu"]
+
+_WORKLOAD = """
+import os, signal, subprocess, sys, time
+import torch
+from torch import nn
+from trainmark.api import SGD, Part, Workload
+
+class Base(Workload):
+    default_batch = 8
+    steps = 0
+
+    def build(self):
+        self.model = Part(nn.Linear(16, 16), SGD(lr=0.01))
+
+    def batches(self):
+        return [torch.randn(self.batch, 16)]
+
+    def loss(self, batch):
+        return (self.model(batch) - 1).square().mean()
+
+    def step(self, batch, trainer):
+        self.steps += 1
+        trainer.update(self.model, self.loss(batch))
+        return len(batch)
+
+    @property
+    def rank(self):
+        return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+class Changed(Base):
+"""
+
+
+def write_workload(folder, name, changes="pass"):
+    """A healthy workload file, with some methods replaced."""
+    path = Path(folder, f"{name}.py")
+    path.write_text(_WORKLOAD + textwrap.indent(textwrap.dedent(changes), "    ") + "\n")
+    return path
+
+
+def trainmark(*arguments, env=None, cwd=None, prefix=()):
+    command = [*prefix, *TRAINMARK, *map(str, arguments)]
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
+
+
+def start(*arguments, prefix=()):
+    command = [*prefix, *TRAINMARK, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def run_json(*arguments, code=0, **options):
+    done = trainmark(*arguments, "--format", "json", **options)
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+def by_workload(report):
+    return {case["workload"]: case for case in report["cases"]}
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+
+
+def processes_naming(text):
+    """Live processes, other than the tests' own, whose command line holds the text."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and any(str(text) in word for word in process.cmdline()):
+                found.append(process.cmdline())
+    return found

@@ -1,0 +1,89 @@
+"""Writes run folders with chosen rates, through the real planner and store, without training."""
+
+import dataclasses
+
+from trainmark.launch.planning import make_setup
+from trainmark.launch.trials import make_spec
+from trainmark.plan.plan import make_plan
+from trainmark.plan.suite import load_suite
+from trainmark.store.folder import RunFolder
+from trainmark.store.records import Ending
+from trainmark.store.trials import TrialFolder
+from trainmark.worker.facts import Backend, Device, Host, Platform, Software
+from trainmark.worker.protocol import (
+    Arithmetic,
+    Description,
+    Measurement,
+    Member,
+    PartEvidence,
+    Source,
+    Window,
+)
+
+PACKAGES = dict.fromkeys(
+    ["torch", "torchvision", "numpy", "pillow", "gymnasium", "minigrid", "ale-py"], "2.0"
+)
+
+
+def platform(gpus=0, cores=8, **changes):
+    host = Host(
+        "n1", "Linux", "x86_64", "Chip", cores, [*range(cores)], cores, 2**36, 2**34, [], [], [], [], {}
+    )
+    backends = {"cpu": Backend([Device("Chip", "cpu")], "CPU", {})}
+    if gpus:
+        backends["cuda"] = Backend([Device("Card", f"GPU-{n}") for n in range(gpus)], "cuDNN", {})
+    software = Software("3.11.0", "/usr/bin/python3", PACKAGES, {"CUDA": "12"}, backends, ["resnet50"])
+    fields = {name: changes.pop(name) for name in [*changes] if hasattr(software, name)}
+    return Platform(dataclasses.replace(host, **changes), dataclasses.replace(software, **fields))
+
+
+class Answers:
+    """Stands in for a stack's answers to the planner's questions."""
+
+    def describe(self, path):
+        return Description()
+
+    def prepare(self, path):
+        kind = "text" if path.endswith(".txt") else "images"
+        return Source(kind, kind, path, "", "digest", 100)
+
+
+def plan_setup(machine=None, **options):
+    plan = make_plan(options)
+    return make_setup(plan, load_suite(plan.suite), Answers(), machine or platform())
+
+
+def measurements(case, rates, device="cpu"):
+    """One for each process, at these rates."""
+    members = [Member(n, "n1", "cpu" if device == "cpu" else f"GPU-{n}") for n in range(case.processes)]
+    part = PartEvidence("model", 10, 10, 0, 0, 2.0, 1.0, True, True, "sum")
+    return [
+        Measurement(
+            member, members, "Chip", 2, [0, 1], 0.1,
+            Window(10, 1000, 1000 / rate, 0.0, 0.0, 2, 0.1),
+            Arithmetic({case.axes.precision: 100}, {member.device: 100}, {}, {}),
+            [part], False, {}, {},
+        )
+        for member, rate in zip(members, rates, strict=True)
+    ]  # fmt: skip
+
+
+def write_run(path, outcome, machine=None, leg=lambda case, number: 1, loads=None, **options):
+    """`outcome(case, round)` gives a total rate, a rate a process, a bad status, or None for no trial."""
+    plan = make_plan(options)
+    folder = RunFolder.create(path, plan, load_suite(plan.suite))
+    setup = plan_setup(machine, **options)
+    folder.write_manifest(dataclasses.replace(folder.manifest(), setup=setup))
+    for case in setup.cases:
+        for number in range(1, setup.timing.rounds + 1):
+            if (result := outcome(case, number)) is None:
+                continue
+            trial = TrialFolder(folder.path, case, number)
+            trial.begin(make_spec(case, setup, 0, None))
+            status, reason = (result, "it broke") if isinstance(result, str) else ("ok", None)
+            if status == "ok":
+                rates = result if isinstance(result, list) else [result / case.axes.ranks] * case.processes
+                for process, one in enumerate(measurements(case, rates, setup.device)):
+                    trial.add_event(process, {"event": "result", "value": dataclasses.asdict(one)})
+            trial.end(Ending(status, reason, leg(case, number), "2026-01-01T00:00:00", 1.0, loads or {}))
+    return folder

@@ -1,0 +1,32 @@
+"""Builds workloads in the test's own process."""
+
+import os
+
+import torch
+
+from trainmark.plan import catalog
+from trainmark.worker.data.generated import generate
+from trainmark.worker.frameworks.pytorch.trial import assemble
+from trainmark.worker.loop import Loop
+from trainmark.worker.protocol import Seat, Spec
+
+
+def make_spec(name, size="tiny", device="cpu", **changes):
+    known = catalog.built_in().get(name, catalog.CLASSIFIER)
+    if known.generates and size == "tiny":
+        changes.setdefault("data", generate(size, os.environ["TRAINMARK_CACHE"], 2))
+    fields = {"batch": known.batch[size], "precision": "fp32", **changes}
+    return Spec(name, known.definition, size, device=device, **fields)
+
+
+def build(name, size="tiny", device="cpu", **changes):
+    workload, trainer, feed = assemble(make_spec(name, size, device, **changes), Seat(), torch.device(device))
+    return workload, trainer, Loop(workload.step, trainer, feed, None)
+
+
+def losses(trainer, part=0):
+    return torch.stack([*trainer.learners.values()][part].losses).float()
+
+
+def parameters(trainer):
+    return sum(weight.numel() for learner in trainer.learners.values() for weight in learner.weights)

@@ -1,0 +1,149 @@
+import os
+
+import pytest
+
+from trainmark.worker import failures
+from trainmark.worker.host import cards, files, load, machine
+
+NVIDIA_SMI = """#!/bin/sh
+case "$1" in
+  --query-gpu=name*) echo "NVIDIA A100, GPU-a, 550.54, 40960, 8, 250.00, 0"
+                     echo "NVIDIA T4, GPU-b, 550.54, 15360, [N/A], [N/A], [N/A]";;
+  --query-gpu=uuid*) echo "GPU-a, 0x0000000000000024"; echo "GPU-b, 0x0000000000000004";;
+  *) echo "GPU-a, 10"; echo "GPU-a, 11"; echo "GPU-b, 12";;
+esac
+"""
+
+
+@pytest.fixture
+def root(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "ROOT", tmp_path)
+    for name in (*cards._VISIBLE, *cards._ALLOCATED):
+        monkeypatch.delenv(name, raising=False)
+
+    def write(contents):
+        for name, text in contents.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("contents", "cores"),
+    [
+        ({"proc/self/cgroup": "0::/job/step", "sys/fs/cgroup/job/cpu.max": "400000 100000"}, 4),
+        ({"proc/self/cgroup": "0::/job", "sys/fs/cgroup/job/cpu.max": "max 100000"}, 64),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "200000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            2,
+        ),
+    ],
+)
+def test_usable_cores_follow_the_jobs_quota(root, contents, cores):
+    root(contents)
+    assert machine.usable_cores(64) == cores
+
+
+def test_memory_follows_the_jobs_limit(root):
+    root({"proc/self/cgroup": "0::/job", "sys/fs/cgroup/job/memory.max": "1000000"})
+    assert machine.memory_bytes() == 1_000_000
+
+
+def test_the_environment_is_recorded_from_a_list_and_without_secrets(monkeypatch):
+    for name in ("NCCL_ALGO", "AWS_SECRET_ACCESS_KEY", "TORCH_HUB_TOKEN", "MY_SETTING"):
+        monkeypatch.setenv(name, "planted")
+    assert [name for name, value in machine.environment().items() if value == "planted"] == ["NCCL_ALGO"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "contents", "expected"),
+    [
+        ({}, {}, False),
+        ({}, {"dev/nvidia0": ""}, True),
+        ({"CUDA_VISIBLE_DEVICES": ""}, {"dev/nvidia0": ""}, False),
+        ({"CUDA_VISIBLE_DEVICES": "MIG-4e1f/1/0"}, {}, True),
+        ({"SLURM_GPUS_ON_NODE": "2"}, {}, True),
+        ({"SLURM_GPUS_ON_NODE": "0"}, {}, False),
+        *(
+            (
+                {},
+                {
+                    "dev/dri/renderD128": "",
+                    "sys/class/drm/renderD128/device/vendor": "0x1002",
+                    "sys/class/drm/renderD128/device/class": kind,
+                },
+                expected,
+            )
+            for kind, expected in (("0x038000", True), ("0x030000", False))
+        ),
+    ],
+)
+def test_when_an_accelerator_is_expected(root, monkeypatch, variables, contents, expected):
+    root(contents)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert bool(cards.accelerator_signs()) == expected
+
+
+def test_cards_throttling_and_sharing_are_read_from_nvidia_smi(root, tmp_path, monkeypatch):
+    root({"nvidia-smi": NVIDIA_SMI})
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    first, second = cards.read_cards()
+    assert (first.model, first.memory_bytes, first.pcie_width, first.ecc_errors) == (
+        "NVIDIA A100",
+        40 * 2**30,
+        8,
+        0,
+    )
+    assert (second.power_limit_watts, second.ecc_errors) == (None, None)
+    watch = load.LoadWatch()
+    watch.sample_devices()
+    watch.collect_devices()
+    seen = watch.finish()
+    assert (seen.throttled, seen.device_processes) == ({"GPU-a": ["thermal"]}, {"GPU-a": 2, "GPU-b": 1})
+
+
+def test_cpu_time_of_others_is_the_hosts_less_ours(root, monkeypatch):
+    monkeypatch.setattr(load, "allowed_cpus", lambda: [0, 1])
+    monkeypatch.setattr(load, "_own_seconds", iter([1.0, 13.0]).__next__)
+    root({"proc/stat": "cpu0 0 0 0 0 0 0 0 0\ncpu1 0 0 0 0 0 0 0 0"})
+    watch = load.LoadWatch()
+    watch._start -= 10
+    root({"proc/stat": "cpu0 900 0 100 0 0 0 0 0\ncpu1 700 0 0 300 0 0 0 0\ncpu2 999 0 0 0 0 0 0 0"})
+    assert watch.finish().other_cpu_share == pytest.approx(0.25, abs=0.01)
+
+
+def test_kills_for_memory_are_counted_in_the_jobs_own_cgroup(root):
+    root(
+        {
+            "proc/self/cgroup": "0::/job",
+            "sys/fs/cgroup/job/memory.events": "oom 3\noom_kill 2",
+            "proc/vmstat": "oom_kill 9",
+        }
+    )
+    assert load.count_oom_kills() == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "words"),
+    [
+        (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB\nmore"), "oom", "--batch"),
+        (MemoryError(), "oom", "--batch"),
+        (RuntimeError("CUDA error: an illegal memory access"), "failed", "illegal"),
+        (ValueError("the string 'CUDA out of memory'"), "failed", "ValueError"),
+        (ModuleNotFoundError("x", name="ale_py"), "failed", "pip install ale-py"),
+        (RuntimeError("unable to allocate shared memory(shm) for file"), "failed", "--shm-size"),
+    ],
+)
+def test_oom_is_said_only_on_evidence(error, status, words):
+    found, reason = failures.classify(error)
+    assert found == status
+    assert words in reason
+    assert "\n" not in reason

@@ -1,0 +1,120 @@
+import contextlib
+import itertools
+
+import pytest
+
+from trainmark.worker.loop import MOST_STEPS_TO_SETTLE, Loop, WarmUp
+from trainmark.worker.protocol import Spec
+
+
+class Machine:
+    """An engine, a feed and peers on a fake clock. Like a GPU, it works through a queue of steps."""
+
+    def __init__(self, step_seconds=0.1, settles_after=0, peer=None):
+        self.now = self.busy_until = 0.0
+        self.steps, self.calls = 0, []
+        self.step_seconds, self.settles_after, self.peer = step_seconds, settles_after, peer
+        self.batches = itertools.count()
+
+    def step(self, batch, engine):
+        self.steps += 1
+        self.calls.append("step")
+        self.busy_until = max(self.now, self.busy_until) + self.step_seconds
+        return 3 + batch % 2
+
+    def synchronize(self):
+        self.calls.append("synchronize")
+        self.now = max(self.now, self.busy_until)
+
+    def mark(self):
+        return max(self.now, self.busy_until)
+
+    def seconds_between(self, first, second):
+        return second - first
+
+    def scaler_settled(self):
+        return self.steps >= self.settles_after
+
+    def gather(self, value):
+        return [value, self.peer(value)] if self.peer and value else [value]
+
+    def take_wait_seconds(self):
+        return 0.0
+
+    def settle(self):
+        pass
+
+    open_window = settle
+    stepping = contextlib.nullcontext
+
+    def loop(self, **options):
+        return Loop(self.step, self, self, self, clock=lambda: self.now, **options)
+
+
+def spec(**changes):
+    return Spec("w", "", "tiny", 1, "fp32", "cpu", **changes)
+
+
+def test_a_window_holds_its_own_work_and_no_other():
+    machine = Machine()
+    machine.loop().run(6)  # still queued when the window is asked for
+    window = machine.loop().measure(10, WarmUp(0, 0, 0))
+    assert (window.items, window.seconds) == (35, pytest.approx(1.0))
+
+
+def test_nothing_synchronises_between_the_steps_of_a_window():
+    machine = Machine()
+    machine.loop().measure(10, WarmUp(0, 0, 0))
+    assert [name for name, _ in itertools.groupby(machine.calls)] == ["synchronize", "step", "synchronize"]
+
+
+def test_the_read_ahead_is_refilled_inside_the_window():
+    machine = Machine()
+    machine.settle = lambda: setattr(machine, "now", machine.now + 5)
+    assert machine.loop().measure(2, WarmUp(0, 0, 0)).seconds == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    ("options", "settles_after", "steps"),
+    [
+        ({"warmup_steps": 7}, 0, 7),
+        ({"warmup_seconds": 0.35}, 0, 4),
+        ({}, 12, 12),
+        ({}, 10**6, MOST_STEPS_TO_SETTLE),
+    ],
+)
+def test_warm_up_waits_for_steps_seconds_and_the_scaler(options, settles_after, steps):
+    assert Machine(settles_after=settles_after).loop().warm_up(spec(**options)).steps == steps
+
+
+def test_ranks_agree_on_warm_up_and_on_the_slowest_step():
+    answers = iter([False] * 5 + [True])
+    loop = Machine(peer=lambda mine: [next(answers), 0.5]).loop()
+    warm_up = loop.warm_up(spec())
+    assert warm_up.steps == 6
+    assert loop.count_steps(spec(window_seconds=10), warm_up) == 20
+
+
+@pytest.mark.parametrize(
+    ("options", "asked", "steps"),
+    [
+        ({}, {"window_seconds": 0.1}, 2),
+        ({"is_rollout": True}, {"window_seconds": 0.1}, 1),
+        ({"period": 4}, {"window_seconds": 11}, 12),
+        ({}, {"steps": 7}, 7),
+        ({}, {"steps": 1}, 2),
+    ],
+)
+def test_the_step_count(options, asked, steps):
+    assert Machine().loop(**options).count_steps(spec(**asked), WarmUp(1, 1, 1.0)) == steps
+
+
+def test_drift_is_the_second_half_against_the_first():
+    machine = Machine()
+
+    def slowing(batch, engine):
+        machine.step_seconds = 0.1 if machine.steps < 4 else 0.2
+        return machine.step(batch, engine)
+
+    loop = Loop(slowing, machine, machine, machine, clock=lambda: machine.now)
+    assert loop.measure(8, WarmUp(0, 0, 0)).drift == pytest.approx(-0.5)
