@@ -1,5 +1,6 @@
 """What trainmark's loop and trainer add to a step, against a bare loop that does the same work."""
 
+import gc
 import itertools
 import sys
 import time
@@ -14,7 +15,7 @@ from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer
 from trainmark.worker.loop import Loop
 from trainmark.worker.protocol import Seat, Spec
 
-STEPS, ROUNDS = 2000, 101
+STEPS, ROUNDS = 500, 601
 
 
 class Least(Workload):
@@ -60,6 +61,8 @@ def ours():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    bare(), ours()
+    gc.freeze()  # as a trial does after its first step
     pairs = paired_rounds(bare, ours, ROUNDS)
     show("bare step", [first for first, _ in pairs], "us")
     show("trainmark over bare", [second / first for first, second in pairs], "times")

@@ -46,10 +46,11 @@ def test_a_suite_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("[workloads]\nwlm = 1\nWLM = 2", "given twice"),
         ("[workloads]\nwlm = 0", "no workload has a weight"),
         ('workloads = ["wlm"]', r"\[workloads.wlm\]"),
-        ("", "workloads.*missing"),
+        ("name = 'mine'", "workloads.*missing"),
+        ("# nothing", "is empty"),
         ("#" * 2**21, "over 1 MB"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_suite_file_is_explained(tmp_path, content, message):
     (tmp_path / "suite.toml").write_text(content)

@@ -148,7 +148,14 @@ def load(model: type[Model], path: Path, what: str) -> Model:
     try:
         table = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Text goes in straight quotes.") from error
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        raise UserError(
+            f"{path} is not valid TOML: {error}. Correct {line[:80]!r}; "
+            'a line reads like key = "text", with plain spaces and straight quotes.'
+        ) from error
+    if not table:
+        raise UserError(f"The {what} file {path} is empty. Check that it was saved.")
 
     def where(keys: list[str]) -> str:
         line = _line_of(text, keys)
