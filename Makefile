@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+STACKS ?= /var/tmp/trainmark-test-stacks
 SAMPLES ?= ../shared/samples
 
-.PHONY: install run test lint check-samples bench
+.PHONY: install run test test-cluster lint check-samples bench
 
 install: $(INSTALLED)
 
@@ -17,6 +18,11 @@ run: install
 
 test: install
 	$(BIN)/python -m pytest
+
+test-cluster: install
+	tests/cluster/testbed install
+	tests/cluster/install-stacks $(STACKS)
+	TRAINMARK_TEST_STACKS='$(STACKS)' $(BIN)/python -m pytest -m cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,11 +4,14 @@ import dataclasses
 
 from trainmark.launch.planning import make_setup
 from trainmark.launch.trials import make_spec
-from trainmark.plan.plan import make_plan
+from trainmark.plan.hosts import HostEntry
+from trainmark.plan.placement import make_node
+from trainmark.plan.request import make_plan
 from trainmark.plan.suite import load_suite
 from trainmark.store.folder import RunFolder
-from trainmark.store.records import Ending
+from trainmark.store.records import Ending, Survey
 from trainmark.store.trials import TrialFolder
+from trainmark.system.device import choose_device
 from trainmark.worker.facts import Backend, Device, Host, Platform, Software
 from trainmark.worker.protocol import (
     Arithmetic,
@@ -38,7 +41,31 @@ def platform(gpus=0, cores=8, **changes):
 
 
 class Answers:
-    """Stands in for a stack's answers to the planner's questions."""
+    """Stands in for the hosts' answers to the planner's questions."""
+
+    def __init__(self, plan, machine):
+        self.hosts = plan.hosts or [HostEntry("n1")]
+        machines = machine if isinstance(machine, dict) else {}
+        self.usable = {
+            (stack, host.name): machines.get(host.name)
+            or machines.get(stack)
+            or machines.get(None)
+            or machine
+            for stack in plan.stack or ["default"]
+            for host in self.hosts
+        }
+        self.first = next(iter(self.usable))
+
+    def settle_device(self, asked):
+        return choose_device(asked, self.usable[self.first])
+
+    def check_shared(self):
+        pass
+
+    def nodes(self, stack, device, ranks_per_node):
+        return [
+            make_node(h.name, self.usable[stack, h.name], device, h.slots, ranks_per_node) for h in self.hosts
+        ]
 
     def describe(self, path):
         return Description()
@@ -50,18 +77,20 @@ class Answers:
 
 def plan_setup(machine=None, **options):
     plan = make_plan(options)
-    return make_setup(plan, load_suite(plan.suite), Answers(), machine or platform())
+    return make_setup(plan, load_suite(plan.suite), Answers(plan, machine or platform()))
 
 
 def measurements(case, rates, device="cpu"):
     """One for each process, at these rates."""
-    members = [Member(n, "n1", "cpu" if device == "cpu" else f"GPU-{n}") for n in range(case.processes)]
+    host = case.axes.host or "n1"
+    members = [Member(n, host, "cpu" if device == "cpu" else f"GPU-{n}", host) for n in range(case.processes)]
+    arithmetic = [Arithmetic({case.axes.precision: 100}, {member.device: 100}, {}) for member in members]
     part = PartEvidence("model", 10, 10, 0, 0, 2.0, 1.0, True, True, "sum")
     return [
         Measurement(
             member, members, "Chip", 2, [0, 1], 0.1,
             Window(10, 1000, 1000 / rate, 0.0, 0.0, 2, 0.1),
-            Arithmetic({case.axes.precision: 100}, {member.device: 100}, {}, {}),
+            [arithmetic[member.process]] * 2,
             [part], False, {}, {},
         )
         for member, rate in zip(members, rates, strict=True)
@@ -74,6 +103,10 @@ def write_run(path, outcome, machine=None, leg=lambda case, number: 1, loads=Non
     folder = RunFolder.create(path, plan, load_suite(plan.suite))
     setup = plan_setup(machine, **options)
     folder.write_manifest(dataclasses.replace(folder.manifest(), setup=setup))
+    survey = Survey()
+    for (stack, host), one in Answers(plan, machine or platform()).usable.items():
+        survey.platforms.setdefault(stack, {})[host] = one
+    folder.add(1, survey)
     for case in setup.cases:
         for number in range(1, setup.timing.rounds + 1):
             if (result := outcome(case, number)) is None:

@@ -6,6 +6,7 @@ import pytest
 from runs import measurements, plan_setup
 
 from trainmark.analysis.verification import first_failure, verify
+from trainmark.worker.protocol import Member
 
 
 @pytest.fixture
@@ -24,6 +25,21 @@ def test_ranks_that_each_ran_alone_fail(case):
     assert "showed 1 ranks" in first_failure(verify(case, "cpu", alone))
 
 
+def test_two_names_of_one_host_fail(case):
+    members = [Member(0, "n1", "cpu", "n1"), Member(1, "alias", "cpu", "n1")]
+    both = [
+        replace(one, member=members[n], members=members) for n, one in enumerate(measurements(case, [1, 1]))
+    ]
+    assert "1 distinct hosts" in first_failure(verify(case, "cpu", both))
+
+
+def test_a_part_that_is_not_updated_in_the_window_fails(case):
+    idle = [
+        replace(one, parts=[replace(one.parts[0], timed_updates=0)]) for one in measurements(case, [1, 1])
+    ]
+    assert "never updated" in first_failure(verify(case, "cpu", idle))
+
+
 def test_ranks_on_one_gpu_fail(case):
     assert "same device" in first_failure(verify(case, "cuda", measurements(case, [1, 1], "cpu")))
 
@@ -31,7 +47,7 @@ def test_ranks_on_one_gpu_fail(case):
 @pytest.mark.parametrize(("share", "passes"), [(90, True), (89, False)])
 def test_ninety_percent_of_the_arithmetic_is_enough_on_every_rank(case, share, passes):
     first, second = measurements(case, [1, 1])
-    arithmetic = replace(second.arithmetic, by_precision={"fp32": share, "tf32": 100 - share})
+    arithmetic = [replace(second.arithmetic[0], by_precision={"fp32": share, "tf32": 100 - share})]
     assert (
         first_failure(verify(case, "cpu", [first, replace(second, arithmetic=arithmetic)])) is None
     ) == passes

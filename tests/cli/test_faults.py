@@ -9,7 +9,7 @@ FAULTS = {
     "segfaults": ("def loss(self, batch): os.kill(os.getpid(), signal.SIGSEGV)", "failed", "SIGSEGV"),
     "is_killed": ("def loss(self, batch): os.kill(os.getpid(), signal.SIGKILL)", "failed", "SIGKILL"),
     "exits_quietly": ("def loss(self, batch): os._exit(0)", "failed", "exited with code 0"),
-    "lacks_a_package": ("import no_such_package", "failed", "pip install no_such_package"),
+    "lacks_a_package": ("import no_such_package", "failed", "module no_such_package is missing"),
     "exhausts_memory": ("def loss(self, batch): return torch.empty(2**48)", "oom", "--batch"),
     "counts_nothing": (
         "def step(self, batch, trainer): super().step(batch, trainer)",
@@ -25,7 +25,7 @@ FAULTS = {
     "stops_training": (
         "def step(self, batch, trainer): return 8 if self.steps else super().step(batch, trainer)",
         "invalid",
-        "never updated",
+        "no matrix",
     ),
     "leaves_autocast": (
         """
@@ -59,7 +59,7 @@ FAULTS = {
             return super().loss(batch)
         """,
         "invalid",
-        "flags changed",
+        "asked for was fp32",
     ),
     "does_no_arithmetic": (
         "def loss(self, batch): return self.model.module.weight.sum()",
@@ -87,11 +87,31 @@ FAULTS = {
         "invalid",
         "loss scaler skipped",
     ),
+    "stalls": (
+        "def loss(self, batch): return super().loss(batch) * (self.steps < 2)",
+        "invalid",
+        "did not change",
+    ),
+    "casts_late": (
+        """
+        def loss(self, batch):
+            with torch.autocast("cpu", enabled=self.steps > 1):
+                return super().loss(batch)
+        """,
+        "invalid",
+        "100% ran in bf16",
+    ),
+    "updates_a_module": (
+        "def step(self, x, trainer): trainer.update(self.model.module, 0)",
+        "failed",
+        "takes a Part",
+    ),
     "wants_tf32": ("default_precision = 'tf32'", "unsupported", "Ampere"),
 }
 LEAVES_A_CHILD = """
 def build(self):
     super().build()
+    self.details["odd"] = float("nan")
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", __file__], start_new_session=True)
 """
 RANK_FAULTS = {

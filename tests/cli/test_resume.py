@@ -1,6 +1,7 @@
 import json
 import shutil
 import signal
+import socket
 
 import pytest
 from commands import TINY, processes_naming, run_json, start, trainmark, wait_for, write_workload
@@ -56,9 +57,9 @@ def test_resume_refuses_another_device_a_changed_stack_and_a_changed_workload(tm
     workload = write_workload(tmp_path, "mine")
     run_json("run", workload, *TINY, "--rounds", 2, "--out", tmp_path / "run")
     shutil.rmtree(next((tmp_path / "run").glob("trials/*/002")))
-    path = tmp_path / "run" / "manifest.json"
+    path = tmp_path / "run" / "surveys" / "001.json"
     manifest = json.loads(path.read_text())
-    software = manifest["setup"]["platform"]["software"]
+    software = manifest["platforms"]["default"][socket.gethostname()]["software"]
     software["packages"]["torch"] = "1.0"
     software["backends"]["cpu"]["devices"][0]["model"] = "Other Chip"
     path.write_text(json.dumps(manifest))

@@ -3,7 +3,8 @@ from runs import plan_setup, platform
 
 from trainmark.errors import UserError
 from trainmark.plan import order, placement
-from trainmark.plan.plan import make_plan, timing
+from trainmark.plan.plan import timing
+from trainmark.plan.request import make_plan
 from trainmark.plan.suite import load_suite
 
 SUITE = '[workloads.wlm]\nweight = 2\nprecision = "bf16"\n\n[workloads.mine]\nworkload = "mine.py"\n'
@@ -93,6 +94,7 @@ def test_default_rounds_and_windows(options, size, expected):
         ({"batch": "0"}, "--batch: .*greater than or equal to 1"),
         ({"batch": ","}, "a value is needed"),
         ({"seconds": "1", "steps": "2"}, "Give one of them"),
+        ({"seconds": "5", "timeout": "1"}, "would time out"),
         ({"suite": "clasic"}, "Did you mean 'classic'"),
         ({"workloads": "gone.py"}, "cannot be read"),
         ({"copies": 2, "ranks": 2}, "one rank"),
@@ -154,12 +156,12 @@ def test_with_a_suite_data_goes_to_the_workloads_that_read_it(tmp_path):
 
 def test_rounds_shuffle_blocks_and_the_cases_within_them():
     cases = plan_setup(workloads="wlm,vae,reso", batch="1,2,3").cases
-    rounds = [order.shuffled(cases, 0, number) for number in range(1, 30)]
+    rounds = [[case for [case] in order.shuffled(cases, 0, number)] for number in range(1, 30)]
     for one in rounds:
         assert sorted(case.id for case in one) == sorted(case.id for case in cases)
         assert all(len({case.workload for case in one[start : start + 3]}) == 1 for start in (0, 3, 6))
     assert len({one[0].id for one in rounds}) > 5
-    assert rounds[0] == order.shuffled(cases, 0, 1) != order.shuffled(cases, 1, 1)
+    assert order.shuffled(cases, 0, 1) == order.shuffled(cases, 0, 1) != order.shuffled(cases, 1, 1)
 
 
 def test_cases_compared_along_ranks_get_equal_threads_on_separate_cores():

@@ -44,7 +44,7 @@ def test_a_second_driver_waits_for_the_first(folder):
     first = OpenLeg(folder.path)
     with pytest.raises(UserError, match="is working on"):
         OpenLeg(folder.path)
-    first.update(dataclasses.replace(first.record, host="elsewhere"))
+    first.update(host="elsewhere")
     with pytest.raises(UserError, match="on elsewhere"):
         OpenLeg(folder.path)
     os.utime(folder.path / "legs" / "001.json", (0, 0))

@@ -116,6 +116,11 @@ def test_a_corrupt_image_is_named_counted_and_replaced(classes, cache):
 def test_unusable_data_is_refused_with_its_cause(tmp_path, classes, cache):
     with pytest.raises(BadInputError, match="no classes"):
         prepare(str(classes / "clàss 0"), str(cache))
+    (tmp_path / "splits").mkdir()
+    for name in ("train", "val"):
+        (tmp_path / "splits" / name).symlink_to(classes)
+    with pytest.raises(BadInputError, match="splits/train"):
+        prepare(str(tmp_path / "splits"), str(cache))
     with pytest.raises(BadInputError, match="no known format"):
         prepare(str(classes / "clàss 0" / "00.JPEG"), str(cache))
     for path in classes.glob("*/*"):

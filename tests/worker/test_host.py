@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from trainmark.worker import failures
@@ -18,6 +16,7 @@ esac
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "ROOT", tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))  # no real nvidia-smi
     for name in (*cards._VISIBLE, *cards._ALLOCATED):
         monkeypatch.delenv(name, raising=False)
 
@@ -66,6 +65,7 @@ def test_the_environment_is_recorded_from_a_list_and_without_secrets(monkeypatch
     [
         ({}, {}, False),
         ({}, {"dev/nvidia0": ""}, True),
+        ({}, {"sys/bus/pci/devices/a/vendor": "0x10de", "sys/bus/pci/devices/a/class": "0x030200"}, True),
         ({"CUDA_VISIBLE_DEVICES": ""}, {"dev/nvidia0": ""}, False),
         ({"CUDA_VISIBLE_DEVICES": "MIG-4e1f/1/0"}, {}, True),
         ({"SLURM_GPUS_ON_NODE": "2"}, {}, True),
@@ -88,13 +88,12 @@ def test_when_an_accelerator_is_expected(root, monkeypatch, variables, contents,
     root(contents)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert bool(cards.accelerator_signs()) == expected
+    assert bool(cards.accelerator_signs(cards.read_cards())) == expected
 
 
 def test_cards_throttling_and_sharing_are_read_from_nvidia_smi(root, tmp_path, monkeypatch):
     root({"nvidia-smi": NVIDIA_SMI})
     (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     first, second = cards.read_cards()
     assert (first.model, first.memory_bytes, first.pcie_width, first.ecc_errors) == (
         "NVIDIA A100",
@@ -135,6 +134,7 @@ def test_kills_for_memory_are_counted_in_the_jobs_own_cgroup(root):
     ("error", "status", "words"),
     [
         (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB\nmore"), "oom", "--batch"),
+        (FileNotFoundError("/dev/shm/x.npy"), "failed", "FileNotFoundError: /dev"),
         (MemoryError(), "oom", "--batch"),
         (RuntimeError("CUDA error: an illegal memory access"), "failed", "illegal"),
         (ValueError("the string 'CUDA out of memory'"), "failed", "ValueError"),

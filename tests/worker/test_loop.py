@@ -103,6 +103,7 @@ def test_ranks_agree_on_warm_up_and_on_the_slowest_step():
         ({"period": 4}, {"window_seconds": 11}, 12),
         ({}, {"steps": 7}, 7),
         ({}, {"steps": 1}, 2),
+        ({"period": 4}, {"steps": 5}, 8),
     ],
 )
 def test_the_step_count(options, asked, steps):

@@ -12,7 +12,7 @@ from training import build
 from trainmark.api import SGD, Adam, Part, Workload
 from trainmark.worker.frameworks.pytorch import devices, feed
 from trainmark.worker.frameworks.pytorch.learner import checksum
-from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer
+from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer, bypass_cudnn
 from trainmark.worker.frameworks.pytorch.trial import watch_step
 from trainmark.worker.frameworks.pytorch.watch import Watch, work_of
 from trainmark.worker.protocol import BadInputError, Seat, Spec
@@ -125,6 +125,14 @@ def test_the_watch_reads_the_accelerators_recurrent_operators_by_their_schemas(o
     arguments = [named.get(one.name) for one in getattr(torch.ops.aten, operator).default._schema.arguments]
     work = work_of(operator, arguments, None)
     assert (work.flops, {one.dtype for one in work.operands}) == (passes * 2 * 6 * 16 * 12, {torch.float16})
+
+
+def test_cudnn_is_bypassed_inside_a_layer_and_nowhere_else():
+    layer, inside = nn.Identity(), []
+    layer.forward = lambda x: inside.append(torch.backends.cudnn.enabled)
+    bypass_cudnn(layer)
+    layer(None)
+    assert (inside, torch.backends.cudnn.enabled) == ([False], True)
 
 
 def test_a_gru_under_autocast_is_judged_by_its_operands():

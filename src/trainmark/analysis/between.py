@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis import intervals
-from trainmark.analysis.comparisons import verdict
+from trainmark.analysis.comparisons import UNPAIRED_MARGIN, verdict
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
@@ -14,10 +14,10 @@ from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
 from trainmark.system.differences import Difference
 
-MARGIN = 0.05
+_WORK = ("batch", "precision", "data", "data content", "workload file")
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
-    f"A verdict therefore needs a difference of {MARGIN:.0%}."
+    f"A verdict therefore needs a difference of {UNPAIRED_MARGIN:.0%}."
 )
 
 
@@ -71,10 +71,13 @@ def _require_comparable(baseline: Run, other: Run) -> tuple[Setup, Setup]:
         raise UserError(
             f"The runs are of different suites, {' and '.join(suites)}. Repeat one with the other's."
         )
-    weights = [{name: entry.weight for name, entry in one.suite.workloads.items()} for one in (first, second)]
-    if weights[0] != weights[1]:
+    entries = [
+        {name: (entry.weight, entry.batch, entry.precision) for name, entry in one.suite.workloads.items()}
+        for one in (first, second)
+    ]
+    if entries[0] != entries[1]:
         raise UserError(
-            f"Both runs say {suites[0]}, but its workloads or weights were edited between them. "
+            f"Both runs say {suites[0]}, but its workloads were edited between them. "
             "Repeat one with the other's suite file."
         )
     return first.setup, second.setup
@@ -128,25 +131,33 @@ def _compare(
         baseline_rate=before.rate if before else None,
         other_rate=after.rate if after else None,
         ratio=ratio,
-        verdict=verdict(ratio, MARGIN) if ratio else None,
+        verdict=verdict(ratio, UNPAIRED_MARGIN) if ratio else None,
         reason=" and ".join(reasons) or None,
         differences=changed,
     )
 
 
-def _compare_scores(baseline: Report, other: Report) -> ScoreComparison | None:
+def _compare_scores(
+    baseline: Report, other: Report, cases: Sequence[CaseComparison]
+) -> ScoreComparison | None:
     if not (baseline.score and other.score):
         return None
     before, after = baseline.score.rounds, other.score.rounds
     ratio = intervals.unpaired_ratio(before, after)
-    modified = baseline.score.modified or other.score.modified
+    other_work = any(one.what in _WORK for case in cases for one in case.differences)
+    modified = baseline.score.modified or other.score.modified or other_work
     return ScoreComparison(
-        intervals.median(before), intervals.median(after), ratio, verdict(ratio, MARGIN), modified
+        intervals.median(before), intervals.median(after), ratio, verdict(ratio, UNPAIRED_MARGIN), modified
     )
 
 
 def compare_runs(baseline: Run, other: Run) -> RunComparison:
     setups = _require_comparable(baseline, other)
+    for run in (baseline, other):
+        if run.manifest.plan.each_host:
+            raise UserError(
+                f"{run.path} ran with --each-host, and its report compares its hosts. Compare other runs."
+            )
     first, second = make_report(baseline), make_report(other)
     cases = [_compare(before, after, setups) for before, after in _match(first.cases, second.cases)]
     if not any(case.baseline_case and case.other_case for case in cases):
@@ -159,7 +170,7 @@ def compare_runs(baseline: Run, other: Run) -> RunComparison:
         complete=first.complete and second.complete,
         paired=False,
         caveat=CAVEAT,
-        score=_compare_scores(first, second),
+        score=_compare_scores(first, second, cases),
         comparisons=cases,
         differences=differences.between(*platforms),
     )

@@ -11,6 +11,7 @@ from trainmark.plan.cases import Case, Value
 from trainmark.plan.order import blocks
 
 MARGIN = 0.02
+UNPAIRED_MARGIN = 0.05
 _MOST_ROUNDS_TO_SUGGEST = 1000
 
 
@@ -24,8 +25,15 @@ class Comparison:
     other_case: str
     ratio: Estimate
     verdict: str
+    paired: bool
     pairs: int
     rounds_to_settle: int | None  # None if it is settled, or if no sensible number would do
+
+
+@dataclass(frozen=True)
+class Ratio:
+    estimate: Estimate
+    pairs: int  # 0 if the cases ran in different jobs
 
 
 def verdict(ratio: Estimate, margin: float) -> str:
@@ -59,21 +67,33 @@ def paired_ratios(baseline: CaseResult, other: CaseResult) -> list[float]:
     ]
 
 
+def ratio_of(baseline: CaseResult, other: CaseResult) -> Ratio | None:
+    if not (baseline.rates and other.rates) or baseline.axes.size != other.axes.size:
+        return None
+    if baseline.job != other.job:
+        return Ratio(intervals.unpaired_ratio(baseline.rates, other.rates), 0)
+    ratios = paired_ratios(baseline, other)
+    return Ratio(intervals.median(ratios), len(ratios)) if ratios else None
+
+
 def pairs(cases: Sequence[Case]) -> Iterator[tuple[str, Case, Case]]:
     """Each axis, baseline and other case that differ on that axis alone."""
     for block in blocks(cases):
-        by_place = {tuple(case.varied.items()): case for case in block}
+        by_place = {(case.axes.host, frozenset(case.varied.items())): case for case in block}
         for axis, first in block[0].varied.items():
             for case in block:
-                if case.varied[axis] != first:
-                    yield axis, by_place[tuple({**case.varied, axis: first}.items())], case
+                baseline = by_place.get((case.axes.host, frozenset({**case.varied, axis: first}.items())))
+                if baseline and baseline is not case and axis in case.varied:
+                    yield axis, baseline, case
 
 
 def compare_cases(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> list[Comparison]:
     found = []
     for axis, baseline, other in pairs(cases):
-        if ratios := paired_ratios(results[baseline.id], results[other.id]):
-            ratio = intervals.median(ratios)
+        before, after = results[baseline.id], results[other.id]
+        if ratio := ratio_of(before, after):
+            margin = MARGIN if ratio.pairs else UNPAIRED_MARGIN
+            rounds = ratio.pairs or min(len(before.rates), len(after.rates))
             found.append(
                 Comparison(
                     workload=other.workload,
@@ -82,10 +102,11 @@ def compare_cases(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> l
                     other=other.varied[axis],
                     baseline_case=baseline.id,
                     other_case=other.id,
-                    ratio=ratio,
-                    verdict=verdict(ratio, MARGIN),
-                    pairs=len(ratios),
-                    rounds_to_settle=rounds_to_settle(ratio, len(ratios), MARGIN),
+                    ratio=ratio.estimate,
+                    verdict=verdict(ratio.estimate, margin),
+                    paired=bool(ratio.pairs),
+                    pairs=ratio.pairs,
+                    rounds_to_settle=rounds_to_settle(ratio.estimate, rounds, margin),
                 )
             )
     return found

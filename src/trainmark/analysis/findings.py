@@ -1,17 +1,21 @@
 """What a reader should know before trusting a rate. None of these fails a case."""
 
+import collections
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case
+from trainmark.plan.hosts import fold
 from trainmark.store.records import Run, Setup, Trial
+from trainmark.system.differences import between_hosts
 
 MOST_OTHER_CPU = 0.1
 MOST_DRIFT = 0.1
 MOST_WAIT = 0.5
 LAGGING_SHARE = 0.1
+STRAGGLING_SHARE = 0.25
 _LEAST_SECONDS_FOR_DRIFT = 2.0
 
 
@@ -37,6 +41,38 @@ def _load_findings(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
                 yield "throttled", f"The clocks of {device} were throttled ({', '.join(reasons)})."
 
 
+def _waited_for(trial: Trial) -> int | None:
+    """The rank that is clearly the slowest when each goes at its own pace."""
+    paces = [one.solo_step_seconds for one in trial.measurements if one.solo_step_seconds]
+    if len(paces) < 2:
+        return None
+    *others, slowest = sorted(paces)
+    return paces.index(slowest) if slowest > (1 + STRAGGLING_SHARE) * statistics.median(others) else None
+
+
+def _rank_findings(
+    result: CaseResult, trials: Sequence[Trial], rdma_hosts: set[str]
+) -> Iterator[tuple[str, str]]:
+    rank, rounds = collections.Counter(map(_waited_for, trials)).most_common(1)[0]
+    if rank is not None and rounds > 2 * len(trials) / 3:
+        member = trials[-1].measurements[rank].member
+        yield (
+            "straggler",
+            f"The other ranks wait for rank {rank} on {member.host} ({member.device}), "
+            f"whose own step is over {STRAGGLING_SHARE:.0%} slower.",
+        )
+    hosts = set(result.hosts)
+    if len(hosts) > 1 and hosts <= rdma_hosts and any(name.endswith("/Socket") for name in result.transports):
+        yield (
+            "sockets",
+            "Gradients went through TCP sockets, although the hosts have RDMA devices. "
+            "With NCCL, check that the stack has libibverbs or the network's plugin.",
+        )
+    if len({tuple(one.hosts) for one in result.rounds}) > 1:
+        used = "; ".join(dict.fromkeys(fold(one.hosts) for one in result.rounds))
+        yield "hosts", f"The rounds ran on different hosts: {used}."
+
+
 def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
     yield from _load_findings(trials)
     windows = [trial.measurements[0].window for trial in trials]
@@ -52,6 +88,22 @@ def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> I
         yield "input-bound", "The step mostly waited for input, so the rate is the input pipeline's."
     if any(one.emulated for trial in trials for one in trial.measurements):
         yield "emulated", f"This processor emulates {case.axes.precision}, which is far slower than native."
+    first = trials[0].measurements[0]
+    if first.applied.get("cudnn_recurrent") is False:
+        yield (
+            "recurrent",
+            "Recurrent layers ran without cuDNN, which autocast would run in fp16. That is slower.",
+        )
+    if (
+        first.member.device != "cpu"
+        and first.applied.get("loss_scaling")
+        and not first.applied.get("fused_optimizer")
+        and first.parts
+    ):
+        yield (
+            "synchronises",
+            "This PyTorch has no fused optimizer here, so loss scaling waits for the device.",
+        )
     if len({trial.measurements[0].threads for trial in trials}) > 1:
         yield "threads", "The rounds ran with different numbers of threads."
     if names := sorted({name for trial in trials for one in trial.measurements for name in one.unreadable}):
@@ -70,10 +122,26 @@ def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
     legs = {trial.ending.leg for trials in run.trials.values() for trial in trials}
     if len(legs) > 1:
         yield Finding("resumed", f"The run was resumed: its trials come from {len(legs)} separate starts.")
+        if len(jobs := dict.fromkeys(leg.allocation for leg in run.legs if leg.number in legs)) > 1:
+            names_of_jobs = ", ".join(job or "none" for job in jobs)
+            yield Finding("allocations", f"The rounds come from different allocations: {names_of_jobs}.")
         environments = [leg.environment for leg in run.legs if leg.number in legs]
         names = {name for one in environments for name in one}
         if changed := sorted(name for name in names if len({one.get(name) for one in environments}) > 1):
             yield Finding("resumed", f"These variables differed between the starts: {', '.join(changed)}.")
+    for stack, platforms in run.platforms.items():
+        for text in between_hosts(platforms):
+            yield Finding("unlike hosts", f"Stack {stack} is not the same everywhere: {text}.")
+    given = {host for leg in run.legs for host in leg.hosts}
+    if any(len(leg.hosts) > 1 for leg in run.legs) and not run.manifest.plan.each_host:
+        used = {one.member.host for trials in run.trials.values() for t in trials for one in t.measurements}
+        if used and max(case.axes.ranks for case in setup.cases) == 1:
+            yield Finding("idle hosts", f"No case used {fold(given - used)}. Give --ranks or --each-host.")
+    for attempt in run.attempts:
+        for first in attempt.cases if not attempt.hosts else []:
+            yield Finding(
+                "retried", f"It was run again. At first it was {first.status}: {first.reason}.", [first.case]
+            )
     if run.damaged:
         yield Finding(
             "damaged",
@@ -84,8 +152,14 @@ def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
 
 def find(run: Run, setup: Setup, results: Mapping[str, CaseResult]) -> list[Finding]:
     grouped: dict[tuple[str, str], list[str]] = {}
+    rdma_hosts = {
+        host for own in run.platforms.values() for host, one in own.items() if one.host.rdma_devices
+    }
     for case in setup.cases:
-        if results[case.id].status == "ok":
-            for found in dict.fromkeys(_case_findings(case, results[case.id], run.trials[case.id])):
+        result, trials = results[case.id], run.trials[case.id]
+        if result.status == "ok":
+            for found in dict.fromkeys(
+                [*_case_findings(case, result, trials), *_rank_findings(result, trials, rdma_hosts)]
+            ):
                 grouped.setdefault(found, []).append(case.id)
     return [*_run_findings(run, setup), *(Finding(*found, cases) for found, cases in grouped.items())]

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 
 from trainmark.analysis import findings
+from trainmark.analysis.acceptance import FleetVerdict, judge_fleet
 from trainmark.analysis.comparisons import Comparison, compare_cases
 from trainmark.analysis.findings import Finding
 from trainmark.analysis.results import CaseResult, is_dropped, summarise
+from trainmark.analysis.scaling import Scaling, find_scaling
 from trainmark.analysis.score import Score, ScoreEntry, score_entry
-from trainmark.store.records import FORMAT, Run, Setup
+from trainmark.store.records import FORMAT, Attempt, Leg, Run, Setup
+from trainmark.system import differences
 from trainmark.system.problems import Problem, find_problems
 from trainmark.worker.facts import Platform
 
@@ -17,6 +20,7 @@ class DataUse:
     name: str
     format: str
     items: int
+    classes: int | None
     digest: str
     workloads: list[str]
 
@@ -25,6 +29,13 @@ class DataUse:
 class SuiteName:
     name: str
     version: str
+
+
+@dataclass(frozen=True)
+class StackSummary:
+    stack: str
+    versions: dict[str, str | None]
+    differences: list[differences.Difference]  # from the first
 
 
 @dataclass(frozen=True)
@@ -44,6 +55,11 @@ class Report:
     scores: list[ScoreEntry] = field(default_factory=list)
     cases: list[CaseResult] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
+    scaling: list[Scaling] = field(default_factory=list)
+    stacks: list[StackSummary] = field(default_factory=list)
+    fleet: FleetVerdict | None = None
+    earlier_attempts: list[Attempt] = field(default_factory=list)
+    legs: list[Leg] = field(default_factory=list)
     data: list[DataUse] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     platform: Platform | None = None
@@ -51,10 +67,14 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        return self.complete and all(case.status == "ok" for case in self.cases)
+        healthy = not (self.fleet and self.fleet.bad_hosts)
+        return self.complete and healthy and all(case.status == "ok" for case in self.cases)
 
 
-def _is_complete(run: Run, setup: Setup) -> bool:
+def is_complete(run: Run) -> bool:
+    setup = run.manifest.setup
+    if setup is None or (run.manifest.plan.each_host and not run.checks):
+        return False
     return all(
         len(trials) == setup.timing.rounds or is_dropped([trial.ending.status for trial in trials])
         for trials in run.trials.values()
@@ -67,11 +87,35 @@ def _data_uses(setup: Setup) -> list[DataUse]:
             name,
             source.format,
             source.items,
+            source.classes if source.kind == "images" else None,
             source.digest,
             list(dict.fromkeys(case.workload for case in setup.cases if case.axes.data == name)),
         )
         for name, source in setup.sources.items()
     ]
+
+
+def _stacks(setup: Setup) -> list[StackSummary]:
+    def features(platform: Platform) -> dict[str, str | None]:
+        return {"interpreter": platform.software.executable, **differences.features(platform)}
+
+    return [
+        StackSummary(
+            name,
+            differences.versions(one.software),
+            differences.between(features(setup.platform), features(one)),
+        )
+        for name, one in setup.stacks.items()
+    ]
+
+
+def _fleet_score(fleet: FleetVerdict) -> tuple[Score | None, Score | None]:
+    """The median host's. It is whole only if every host's is."""
+    scores = sorted(
+        filter(None, (host.score or host.partial_score for host in fleet.hosts)), key=lambda one: one.value
+    )
+    middle = scores[(len(scores) - 1) // 2] if scores else None
+    return (middle, None) if all(host.score for host in fleet.hosts) else (None, middle)
 
 
 def make_report(run: Run) -> Report:
@@ -87,21 +131,29 @@ def make_report(run: Run) -> Report:
     cases = {case.id: case for case in setup.cases}
     results = {case.id: summarise(case, setup.device, run.trials[case.id]) for case in setup.cases}
     scores = [score_entry(scoring, manifest.suite, cases, results) for scoring in setup.scorings]
+    fleet = judge_fleet(run, setup, results, scores) if manifest.plan.each_host else None
+    baseline = (scores[0].score, scores[0].partial_score) if scores else (None, None)
+    score, partial_score = _fleet_score(fleet) if fleet else baseline
     return Report(
         FORMAT,
-        _is_complete(run, setup),
+        is_complete(run),
         *head,
         size=setup.size,
         device=setup.device,
         device_model=setup.device_model,
         rounds=setup.timing.rounds,
-        score=scores[0].score if scores else None,
-        partial_score=scores[0].partial_score if scores else None,
+        score=score,
+        partial_score=partial_score,
         scores=scores,
         cases=list(results.values()),
         comparisons=compare_cases(setup.cases, results),
+        scaling=find_scaling(setup.cases, results),
+        stacks=_stacks(setup),
+        fleet=fleet,
+        earlier_attempts=run.attempts,
+        legs=[leg for leg in run.legs if leg.hosts],
         data=_data_uses(setup),
         findings=findings.find(run, setup, results),
         platform=setup.platform,
-        problems=find_problems(setup.platform),
+        problems=find_problems(setup.platform, setup.device),
     )

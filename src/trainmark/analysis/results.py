@@ -22,6 +22,7 @@ class RoundResult:
     status: str
     reason: str | None
     rate: float | None
+    hosts: list[str]
     folder: str
 
 
@@ -41,10 +42,13 @@ class CaseResult:
     data_wait: float | None = None
     hosts: list[str] = field(default_factory=list)
     threads: int | None = None
+    devices: list[str] = field(default_factory=list)
+    transports: list[str] = field(default_factory=list)
     copy_rates: list[float] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     rounds: list[RoundResult] = field(default_factory=list)
     log: str | None = None  # the folder of the first trial that went wrong
+    job: str | None = None  # the folder of its run, in the report of several jobs
 
 
 def process_rate(measurement: Measurement) -> float:
@@ -86,6 +90,7 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
             trial.ending.status,
             trial.ending.reason,
             None if bad else trial_rate(case, trial.measurements),
+            list(dict.fromkeys(one.member.host for one in trial.measurements)),
             trial.folder,
         )
         for trial in trials
@@ -97,6 +102,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
     if shown and shown.measurements:
         fields.update(
             hosts=[one.member.host for one in shown.measurements],
+            devices=[one.member.device for one in shown.measurements],
+            transports=sorted({name for trial in trials for name in trial.ending.transports}),
             threads=shown.measurements[0].threads,
             evidence=_evidence(case, device, shown),
         )

@@ -36,7 +36,10 @@ def _most_else(flops: dict[str, int], key: str) -> str:
 
 def _precision(case: Case, measurements: Measurements) -> Check:
     asked = case.axes.precision
-    worst = min((one.arithmetic for one in measurements), key=lambda one: _share(one.by_precision, asked))
+    worst = min(
+        (step for one in measurements for step in one.arithmetic),
+        key=lambda one: _share(one.by_precision, asked),
+    )
     share, failures = _share(worst.by_precision, asked), []
     if not worst.by_precision:
         failures.append("no matrix, convolution, recurrent or attention arithmetic was seen in a step")
@@ -46,9 +49,6 @@ def _precision(case: Case, measurements: Measurements) -> Check:
             f"the precision asked for was {asked}, but only {share:.0%} of the arithmetic ran in it; "
             f"{_share(worst.by_precision, other):.0%} ran in {other}"
         )
-    for one in measurements:
-        if asked in ("fp32", "tf32") and one.arithmetic.flags != one.arithmetic.flags_after:
-            failures.append(f"the precision flags changed during the trial, to {one.arithmetic.flags_after}")
     emulated = any(one.emulated for one in measurements)
     return _judge(
         failures, asked=asked, share=share, flops=worst.by_precision, flags=worst.flags, emulated=emulated
@@ -56,16 +56,16 @@ def _precision(case: Case, measurements: Measurements) -> Check:
 
 
 def _device(measurements: Measurements) -> Check:
-    shares = [_share(one.arithmetic.by_device, one.member.device) for one in measurements]
-    failures = [
-        f"{1 - share:.0%} of the arithmetic ran on the device "
-        f"{_most_else(one.arithmetic.by_device, one.member.device)}, not on {one.member.device}"
-        for one, share in zip(measurements, shares, strict=True)
-        if one.arithmetic.by_device and share < LEAST_DEVICE_SHARE
-    ]
-    if not all(one.arithmetic.by_device for one in measurements):
+    steps = [(step.by_device, one.member.device) for one in measurements for step in one.arithmetic]
+    flops, device = min(steps, key=lambda step: _share(*step))
+    share, failures = _share(flops, device), []
+    if not flops:
         failures.append("no arithmetic was seen on the device")
-    return _judge(failures, share=min(shares), models=sorted({one.device_model for one in measurements}))
+    elif share < LEAST_DEVICE_SHARE:
+        failures.append(
+            f"{1 - share:.0%} of the arithmetic ran on the device {_most_else(flops, device)}, not {device}"
+        )
+    return _judge(failures, share=share, models=sorted({one.device_model for one in measurements}))
 
 
 def _trained(measurements: Measurements) -> Check:
@@ -85,7 +85,7 @@ def _trained(measurements: Measurements) -> Check:
                 f"of {part.name}"
             )
         elif not part.weights_changed:
-            failures.append(f"the weights of {part.name} did not change")
+            failures.append(f"the weights of {part.name} did not change in the timed window")
     if not all(one.parts for one in measurements):
         failures.append("there was no part to train")
     return _judge(failures, parts=[vars(part) for part in measurements[0].parts])
@@ -101,6 +101,9 @@ def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
         failures.append(
             f"a collective showed {seen} ranks where {case.processes} distinct ones were expected"
         )
+    hostnames = {(member.host, member.hostname) for member in members}
+    if (found := len({name for _, name in hostnames})) != (asked := len({name for name, _ in hostnames})):
+        failures.append(f"a collective showed {found} distinct hosts where {asked} were expected")
     if device != "cpu" and len({(member.host, member.device) for member in members}) < len(members):
         failures.append("two ranks ran on the same device")
     if len({one.window.steps for one in measurements}) > 1:

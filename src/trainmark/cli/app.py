@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainmark import __version__
-from trainmark.cli import compare, doctor, listing, report, run
+from trainmark.cli import cancel, compare, doctor, listing, report, run, status, submit
 from trainmark.cli.output import BAD_INPUT
 from trainmark.errors import UserError
 
@@ -18,6 +18,9 @@ app.command("list")(listing.list_workloads)
 app.command("doctor")(doctor.doctor)
 app.command("report")(report.report)
 app.command("compare")(compare.compare)
+app.command("submit")(submit.submit)
+app.command("status")(status.status)
+app.command("cancel")(cancel.cancel)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,17 +1,31 @@
+from typing import Any
+
 import typer
 
+from trainmark.cli.options import PLAN, WHERE, given, takes
 from trainmark.cli.output import NOT_OK, Format, deliver
 
 
-def doctor(format_name: Format = "text") -> None:
-    """Show this machine, its software, and what would go wrong."""
-    from trainmark.launch.workshop import temporary_workshop
-    from trainmark.present.doctor import EXAMINATION, Examination
-    from trainmark.store.records import FORMAT
-    from trainmark.system.problems import find_problems
+@takes({**WHERE, "stack": PLAN["stack"], "device": PLAN["device"]})
+def doctor(format_name: Format = "text", **options: Any) -> None:
+    """Show what a machine has and what would go wrong.
 
-    with temporary_workshop() as workshop:
-        platform = workshop.probe()
-    problems = find_problems(platform)
-    deliver(EXAMINATION.render(Examination(FORMAT, platform, problems), format_name))
-    raise typer.Exit(NOT_OK if any(problem.severity == "error" for problem in problems) else 0)
+    With a site file, every stack is tried on every host.
+    """
+    from trainmark.launch.cluster import find_cluster
+    from trainmark.launch.fleet import Fleet
+    from trainmark.launch.workshop import temporary_workshop
+    from trainmark.plan.request import make_plan
+    from trainmark.plan.site import load_site
+    from trainmark.present.doctor import EXAMINATION
+    from trainmark.system.examination import examine
+
+    plan = make_plan(given(options))
+    if not options["stack"]:
+        plan = plan.model_copy(update={"stack": list(load_site(plan.site).stacks)})
+    with temporary_workshop(cluster := find_cluster(plan)) as workshop:
+        fleet = Fleet(workshop)
+    found = {place: fleet.platforms.get(place) or fleet.unusable[place] for place in workshop.agents}
+    examination = examine(found, plan.device, cluster.interface)
+    deliver(EXAMINATION.render(examination, format_name))
+    raise typer.Exit(NOT_OK if any(problem.severity == "error" for problem in examination.problems) else 0)

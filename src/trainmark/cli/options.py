@@ -2,9 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+
+from trainmark.errors import UserError
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -32,6 +35,10 @@ PLAN = {
     "precision": many("P,...", "Axis: fp32, tf32, fp16 or bf16."),
     "ranks": many("N,...", "Axis: data-parallel processes."),
     "data": many("PATH", "Axis, by repeating: class folders of images, IDX files or a text."),
+    "stack": many("NAME,...", "Axis: software stacks of the site file."),
+    "global_batch": one("N", "Split this batch over the ranks: strong scaling."),
+    "ranks_per_node": one("N", "Fill each host with this many ranks. [default: its devices]"),
+    "each_host": switch("--each-host", "Run on every host by itself, all at once, and name the bad ones."),
     "suite": one("NAME|FILE", "Workloads and weights. [default: classic]"),
     "skip": many("NAME,...", "Workloads to leave out."),
     "size": one("SIZE", "full, small or tiny. [default: full on an accelerator, else small]"),
@@ -44,6 +51,39 @@ PLAN = {
     "quick": switch("--quick", "One round of 1 s windows."),
     "seed": one("N", "For weights, input and the order of trials. [default: 0]"),
 }
+WHERE = {
+    "site": one("FILE", "The cluster's stacks and defaults. [default: $TRAINMARK_SITE]"),
+    "hosts": many("FILE|LIST", "A host file, or a list such as gpu[01-04]. [default: the allocation's]"),
+    "launcher": one("NAME", "ssh, srun, mpirun or oarsh. [default: the allocation's, else ssh]"),
+    "interface": one("NAME", "The network interface for ranks. [default: the fastest that all share]"),
+    "rendezvous": one("HOST[:PORT]", "The address at which the others reach the first host."),
+}
+JOB = {
+    "nodes": one("N", "Nodes to ask for. [default: what --ranks needs]"),
+    "time": one("HH:MM:SS", "The job's limit. [default: from the estimate]"),
+    "gpus_per_node": one("N", "GPUs to ask for on each node."),
+    "cores_per_node": one("N", "Cores to ask for on each node."),
+    "account": one("NAME", "The account or project to charge."),
+    "partition": many("NAME,...", "The partition or queue. Several make a job each, and one report."),
+    "properties": one("SQL", "OAR's properties."),
+    "job_type": many("TYPE,...", "OAR's job types."),
+    "directive": many("TEXT", "One more directive for the scheduler, such as --directive=--qos=high."),
+    "exclusive": switch("--exclusive/--no-exclusive", "Ask for whole nodes. [default: yes]"),
+}
+
+PlanFile = Annotated[
+    Path | None, typer.Option("--plan", metavar="FILE", help="These options in a TOML file.")
+]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="The run folder. [default: a new one in trainmark-runs]"),
+]
+Resume = Annotated[
+    Path | None, typer.Option("--resume", metavar="RUN", help="Run what a stopped run has left.")
+]
+RetryFailed = Annotated[
+    bool, typer.Option("--retry-failed", help="With --resume, also test bad hosts or failed cases again.")
+]
 
 
 def takes(options: Mapping[str, Any]) -> Callable[[F], F]:
@@ -63,4 +103,13 @@ def takes(options: Mapping[str, Any]) -> Callable[[F], F]:
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value not in (None, [], False)}
+    return {name: value for name, value in options.items() if value not in (None, [], (), False)}
+
+
+def check_resume(resume: Path | None, retry_failed: bool, others: Mapping[str, Any]) -> None:
+    if retry_failed and not resume:
+        raise UserError("--retry-failed needs the run to retry. Give it with --resume RUN.")
+    if resume and (extra := [name.replace("_", "-") for name in given(others) if name not in WHERE]):
+        raise UserError(
+            f"--resume continues a run as it was planned, so it takes no {', '.join(extra)}. Leave that out."
+        )

@@ -1,5 +1,6 @@
 """The options for output that every command shares, and the exit codes."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,8 +29,13 @@ Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, n
 def deliver(text: str, output: Path | None = None) -> None:
     if output is None:
         encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        try:
+            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at its exit
+            if not isinstance(error, BrokenPipeError):  # as after `| head`
+                raise UserError(f"Standard output cannot be written: {error.strerror}.") from error
         return
     try:
         output.expanduser().write_text(text, encoding="utf-8")

@@ -1,9 +1,23 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from trainmark.cli.output import Format, Output, deliver
+
+if TYPE_CHECKING:
+    from trainmark.analysis.report import Report
+
+
+def read_report(path: Path) -> "Report":
+    from trainmark.analysis.group import make_group_report
+    from trainmark.analysis.report import make_report
+    from trainmark.store.group import open_runs, read_group
+
+    group, runs = read_group(path), [folder.read() for folder in open_runs(path)]
+    return (
+        make_group_report(str(path.expanduser().absolute()), group, runs) if group else make_report(runs[0])
+    )
 
 
 def report(
@@ -12,8 +26,6 @@ def report(
     output: Output = None,
 ) -> None:
     """Show the results of a run."""
-    from trainmark.analysis.report import make_report
     from trainmark.present.report import REPORT
-    from trainmark.store.folder import RunFolder
 
-    deliver(REPORT.render(make_report(RunFolder.open(run).read()), format_name), output)
+    deliver(REPORT.render(read_report(run), format_name), output)

@@ -3,61 +3,94 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainmark.launch.stacks import FAILED
 from trainmark.worker.protocol import MARK
 
+# Importing a framework from a cold network file system can take minutes.
+START_SECONDS = 300.0
 _CLOSE_SECONDS = 5.0
+_PING_SECONDS = 1.0
 _MARK = MARK.encode()
+_TROUBLE = re.compile(
+    r"error|denied|refused|unreachable|not found|no such|no route|timed out|fatal|could not", re.I
+)
 
 
-def last_line(log: Path, offset: int = 0) -> str:
+def _tail(log: Path, offset: int = 0) -> list[str]:
     try:
         with log.open("rb") as file:
-            file.seek(max(offset, log.stat().st_size - 4096))
-            lines = [line.strip() for line in file.read().decode(errors="replace").splitlines()]
+            file.seek(max(offset, log.stat().st_size - 8192))
+            lines = file.read().decode(errors="replace").splitlines()
     except OSError:
-        return ""
-    return next((line[:300] for line in reversed(lines) if line), "")
+        return []
+    return [line.strip()[:300] for line in lines if re.search(r"\w", line)]
+
+
+def last_line(log: Path) -> str:
+    return "".join(_tail(log)[-1:])
+
+
+def _cause(lines: Sequence[str]) -> str:
+    """A launcher adds lines of its own after the real error."""
+    own = [line.partition(FAILED)[2] for line in lines if FAILED in line]
+    return "".join((own or [line for line in lines if _TROUBLE.search(line)] or lines[-1:])[:1])
+
+
+@dataclass(frozen=True)
+class Start:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    script: str | None = None  # goes first on standard input
 
 
 class Agent:
-    def __init__(self, host: str, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        self.host = host
+    def __init__(self, host: str, label: str, start: Start, log: Path, patience_seconds: int | None) -> None:
+        """With a patience it is across a network, and each side gives up on the other's silence."""
+        self.host, self.label = host, label
         self.ready = False
         self.lost: str | None = None  # why it cannot be used
-        self._command, self._environment, self._log = command, environment, log
+        self._start, self._log, self._patience_seconds = start, log, patience_seconds
         self._process: subprocess.Popen[bytes] | None = None
         self._log_start = 0
         self._rest = b""
+        self._greeted = False
+        self._heard = self._pinged = 0.0
 
     def start(self) -> None:
         """Start it, unless it is running. One that was lost gets another chance."""
         if self._process and not self.lost and self._process.poll() is None:
+            self._heard = time.monotonic()
             return
         self.hang_up()
         self.reap(time.monotonic())
         self.ready, self.lost, self._rest = False, None, b""
+        self._greeted, self._heard = False, time.monotonic()
         with self._log.open("ab") as log:
             self._log_start = log.tell()
             try:
                 # In a process group of its own, so that Ctrl-C reaches the driver alone.
                 self._process = subprocess.Popen(
-                    self._command,
+                    self._start.command,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
-                    env=self._environment,
+                    env=self._start.environment,
                     bufsize=0,
                     start_new_session=True,
                 )
             except OSError as error:
-                self.lost = f"{self._command[0]} cannot be started: {error.strerror}"
+                self.lost = f"{self._start.command[0]} cannot be started: {error.strerror}"
+        if self._start.script:
+            self._write(os.fsencode(self._start.script) + b"\0")
 
     def fileno(self) -> int:
         assert self._process
@@ -65,8 +98,26 @@ class Agent:
         return self._process.stdout.fileno()
 
     def send(self, request: str, **fields: Any) -> None:
-        if self._process and self._process.stdin and not self.lost:
-            data = json.dumps({"request": request, **fields}).encode() + b"\n"
+        self._heard = time.monotonic() if request != "ping" else self._heard
+        self._write(json.dumps({"request": request, **fields}).encode() + b"\n")
+
+    def ping(self) -> None:
+        if self._patience_seconds and self.ready and time.monotonic() - self._pinged > _PING_SECONDS:
+            self._pinged = time.monotonic()
+            self.send("ping", patience=self._patience_seconds)
+
+    def check_silence(self, now: float, busy: bool) -> None:
+        """`now` is when its output was last found empty."""
+        patience = self._patience_seconds
+        if not self.ready:
+            limit = START_SECONDS if self._greeted or not patience else max(2 * patience, 15)
+            if now - self._heard > limit:
+                self.give_up(f"it did not start within {limit:g} s")
+        elif busy and patience and now - self._heard > patience:
+            self.give_up(f"it has been silent for {patience} s, so the host or its link is down")
+
+    def _write(self, data: bytes) -> None:
+        if self._process and self._process.stdin and not self._process.stdin.closed:
             with contextlib.suppress(BrokenPipeError):  # its output ends too, and `receive` says why
                 while data:
                     data = data[os.write(self._process.stdin.fileno(), data) :]
@@ -78,6 +129,8 @@ class Agent:
             self._explain_end()
         *lines, self._rest = (self._rest + chunk).split(b"\n")
         messages = [json.loads(line.partition(_MARK)[2]) for line in lines if _MARK in line]
+        if messages:
+            self._greeted, self._heard = True, time.monotonic()
         self.ready = self.ready or any(message["event"] == "ready" for message in messages)
         return messages
 
@@ -86,12 +139,13 @@ class Agent:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         ended = describe_exit(self._process.returncode or 0)
-        said = "" if self.ready else last_line(self._log, self._log_start)
-        self.give_up(said or f"the process that starts trials {ended}")
+        said = _cause(_tail(self._log, self._log_start)) if self._patience_seconds or not self.ready else ""
+        self.give_up(self.lost or said or f"the process that starts trials {ended}")
 
     def give_up(self, reason: str) -> None:
         self.lost = reason
         self.hang_up()
+        self._signal(signal.SIGTERM)  # a launcher that waits on a dead link would never see its input close
 
     def hang_up(self) -> None:
         """With its input closed, it ends all that it started."""

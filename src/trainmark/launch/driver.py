@@ -2,49 +2,85 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Collection
 
+from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
 from trainmark.launch import planning
+from trainmark.launch.acceptance import check_hosts
+from trainmark.launch.cluster import Cluster
+from trainmark.launch.fleet import Fleet
 from trainmark.launch.rounds import Progress, Rounds
 from trainmark.launch.signals import Stop, StoppedError
 from trainmark.launch.workshop import Workshop
 from trainmark.plan.cases import GENERATED
-from trainmark.plan.placement import make_node
 from trainmark.store.folder import RunFolder
 from trainmark.store.legs import OpenLeg
+from trainmark.store.records import Attempt, FirstResult, Run
 
 
-def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, progress: Progress) -> None:
-    run = folder.read()
+def _to_retry(run: Run, leg: int, hosts: Collection[str]) -> Attempt | None:
+    """Every case of a bad host, or without --each-host the cases that are not ok."""
+    report = make_report(run)
+    bad = (
+        {one.name: one.faults for one in report.fleet.hosts if one.faults and one.name in hosts}
+        if report.fleet
+        else {}
+    )
+    cases = [
+        FirstResult(case.id, case.status, case.reason, case.rate.value if case.rate else None)
+        for case in report.cases
+        if (case.axes.host in bad if report.fleet else case.status not in ("ok", "pending"))
+    ]
+    return Attempt(leg, cases, bad) if cases else None
+
+
+def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, progress: Progress) -> None:
+    run, cluster, number = folder.read(), workshop.cluster, leg.record.number
     manifest, setup = run.manifest, run.manifest.setup
-    if setup and not Rounds(run, setup).cases_left:
+    attempt = _to_retry(run, number, cluster.names) if retry else None
+    unchecked = manifest.plan.each_host and (not run.checks or attempt is not None)
+    if setup and not (attempt or unchecked or Rounds(run, setup, cluster.names).cases_left):
         return
-    progress.say("Looking at the machine")
-    platform = workshop.probe()
+    deadline = cluster.deadline()
+    progress.say(
+        "Looking at the machine" if len(cluster.hosts) == 1 else f"Looking at {len(cluster.hosts)} hosts"
+    )
+    fleet = Fleet(workshop)
     if setup:
-        sources = dict(planning.check_resumable(setup, workshop, platform))
+        sources = planning.check_resumable(run, setup, fleet, attempt.hosts if attempt else ())
     else:
-        setup = planning.make_setup(manifest.plan, manifest.suite, workshop, platform)
-        sources = dict(setup.sources)
-    rounds = Rounds(run, setup)
-    if any(case.definition.generates and case.axes.data == GENERATED for case in rounds.cases_left):
+        setup = planning.make_setup(manifest.plan, manifest.suite, fleet)
+        sources = setup.sources
+    fleet.share(sources)
+    if any(case.definition.generates and case.axes.data == GENERATED for case in setup.cases):
         progress.say("Making images, unless they are cached")
-        sources[GENERATED] = workshop.generate(setup.size, platform.host.usable_cores)
+        fleet.generate(setup.size)
+    if not manifest.plan.each_host:
+        fleet.check_shared()
+    folder.add(number, fleet.survey())
     if manifest.setup is None:
         folder.write_manifest(dataclasses.replace(manifest, setup=setup))
-    leg.update(dataclasses.replace(leg.record, environment=platform.host.environment))
+    leg.update(environment=fleet.usable[fleet.first].host.environment, hosts=cluster.names)
+    if attempt:
+        folder.set_aside(attempt)
+    if unchecked:
+        progress.say("Checking each device's arithmetic, and the links between hosts")
+        folder.add(number, check_hosts(fleet, setup, manifest.plan.seed))
+    rounds = Rounds(folder.read() if attempt else run, setup, cluster.names)
     progress.say(
         f"{len(rounds.cases_left)} trials at size {setup.size} on {setup.device_model} ({setup.device}), "
         f"saved in {folder.path}"
     )
-    nodes = [make_node(platform.host.name, platform, setup.device)]
-    rounds.run(workshop, nodes, sources, leg.record.number, progress)
+    rounds.run(fleet, number, deadline, progress)
 
 
-def continue_run(folder: RunFolder, stop: Stop, progress: Progress) -> None:
+def continue_run(
+    folder: RunFolder, cluster: Cluster, stop: Stop, progress: Progress, retry: bool = False
+) -> None:
     """Raises StoppedError if it ends early; every trial that finished is then on disk."""
     try:
-        leg = OpenLeg(folder.path)
+        leg = OpenLeg(folder.path, cluster.allocation.id if cluster.allocation else None)
     except OSError as error:
         raise UserError(f"{folder.path} cannot be written: {error.strerror}. Make it writable.") from error
 
@@ -52,8 +88,14 @@ def continue_run(folder: RunFolder, stop: Stop, progress: Progress) -> None:
         leg.beat()
         stop.check()
 
-    with contextlib.closing(leg), contextlib.closing(Workshop(folder.path, tick)) as workshop:
+    with contextlib.closing(leg):
         try:
-            _work(folder, workshop, leg, progress)
+            manifest = folder.manifest()
+            inputs = planning.input_folders(manifest.plan, manifest.suite)
+            with contextlib.closing(Workshop(folder.path, cluster, inputs, tick)) as workshop:
+                _work(folder, workshop, leg, retry, progress)
         except OSError as error:
             raise StoppedError(f"Stopped, as the run folder cannot be written: {error}") from error
+        except UserError as error:
+            leg.update(error=str(error))
+            raise

@@ -1,5 +1,6 @@
 """A job is a set of processes that succeed or fail together. This starts, watches and ends them."""
 
+import math
 import re
 import selectors
 import signal
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.launch.agents import Agent, describe_exit, last_line
+from trainmark.plan.hosts import fold
 from trainmark.worker.protocol import Load
 
-# Importing a framework from a cold network file system can take minutes.
-START_SECONDS = 300.0
+_MEETING_SECONDS = 120.0
 _STOP_SECONDS = 10.0
 # When one rank dies the others lose their connection, and may say so before its own end is known.
 _KNOCK_ON = re.compile(
@@ -27,6 +28,13 @@ _PHASES = ("starting", "meeting", "building", "verifying", "warming up", "timing
 class Failure:
     status: str
     reason: str
+
+
+@dataclass(frozen=True)
+class Meeting:
+    address: str  # that the others dial
+    bind: str
+    port: int = 0
 
 
 @dataclass
@@ -46,30 +54,32 @@ class Job:
         self,
         processes: Sequence[Process],
         timeout_seconds: float,
-        address: str | None = None,
+        meeting: Meeting | None = None,
         on_event: Callable[[int, dict[str, Any]], None] = lambda process, event: None,
     ) -> None:
-        """With an address, the first process's agent holds a port there for the others to meet at."""
+        """With a meeting, the first process's agent holds a port there for the others to meet at."""
         self.processes = processes
         self.agents = list(dict.fromkeys(process.agent for process in processes))
         self.failure: Failure | None = None
         self.loads: dict[str, Load] = {}
         self.done = False
-        self.started = time.monotonic()
-        self._timeout_seconds, self._address, self._on_event = timeout_seconds, address, on_event
+        self.seconds = 0.0
+        self._started = time.monotonic()
+        self._timeout_seconds, self._meeting, self._on_event = timeout_seconds, meeting, on_event
         self._stage = "waiting"  # for agents; then "listening", "running" and "stopping"
-        self._deadline = self.started + START_SECONDS
+        self._deadline = math.inf
         self._busy: set[Agent] = set()
         for agent in self.agents:
             agent.start()
 
     def _name(self, numbers: Sequence[int]) -> str:
-        hosts = ", ".join(dict.fromkeys(self.processes[number].agent.host for number in numbers))
-        ranks = f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"
+        hosts = fold({self.processes[number].agent.host for number in numbers})
+        ranks = f"rank{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers[:8]))}"
+        ranks += f" and {len(numbers) - 8} more" if len(numbers) > 8 else ""
         return f"{ranks} on {hosts}" if len(self.agents) > 1 else ranks
 
     def _start(self, port: int | None) -> None:
-        meeting = {"rendezvous": {"address": self._address, "port": port}} if port else {}
+        meeting = {"rendezvous": {"address": self._meeting.address, "port": port}} if self._meeting else {}
         members: dict[Agent, list[dict[str, Any]]] = {agent: [] for agent in self.agents}
         for number, one in enumerate(self.processes):
             members[one.agent].append(
@@ -115,7 +125,9 @@ class Job:
 
     def handle(self, agent: Agent, message: dict[str, Any]) -> None:
         event = message["event"]
-        if event == "listening" and self._stage == "listening":
+        if event == "listening" and "error" in message:
+            self._fail(Failure("failed", f"{agent.label}: {message['error']}"))
+        elif event == "listening" and self._stage == "listening":
             self._start(message["port"])
         elif event == "idle":
             self._busy.discard(agent)
@@ -134,61 +146,79 @@ class Job:
             elif event == "exit":
                 self._exited(number, message["code"], message["oom"])
 
-    def _time_out(self) -> None:
+    def _time_out(self, limit: str) -> None:
         waiting = [number for number, one in enumerate(self.processes) if not one.ended]
         phase = min(
             (self.processes[number].phase for number in waiting), key=_PHASES.index, default="checking"
         )
         behind = [number for number in waiting if self.processes[number].phase == phase]
         who = self._name(behind) if len(self.processes) > 1 and behind else "it"
-        reason = (
-            f"no result within the --timeout of {self._timeout_seconds:g} s: {who} did not finish {phase}"
+        hint = "; check --interface and any firewall" if phase == "meeting" and len(self.agents) > 1 else ""
+        self._fail(
+            Failure("timeout", f"no result within {limit}: {who} did not finish {phase}{hint}"), dump=True
         )
-        self._fail(Failure("timeout", reason), dump=True)
 
-    def advance(self) -> None:
-        now = time.monotonic()
+    def _check_deadlines(self, now: float) -> None:
         if now > self._deadline:
-            if self._stage == "running" and self.failure:
+            if self._stage != "running":
+                for agent in self.agents[:1] if self._stage == "listening" else list(self._busy):
+                    agent.give_up("it did not answer in time")
+            elif self.failure:
                 self._fail(self.failure)
-            elif self._stage == "running":
-                self._time_out()
             else:
-                for agent in self.agents:
-                    if agent in self._busy or not agent.ready or self._stage == "listening":
-                        agent.give_up("it did not answer in time")
+                self._time_out(f"the --timeout of {self._timeout_seconds:g} s")
+        elif (
+            self._meeting
+            and self._stage == "running"
+            and now - self._started > _MEETING_SECONDS
+            and any(one.phase in ("starting", "meeting") for one in self.processes)
+        ):
+            self._time_out(f"the {_MEETING_SECONDS:g} s that ranks have to meet")
+
+    def advance(self, now: float) -> None:
+        """`now` is when the agents' output was last looked at."""
+        self._check_deadlines(now)
         for agent in self.agents:
+            if not agent.lost:
+                asked = agent in self._busy or (self._stage == "listening" and agent is self.agents[0])
+                agent.check_silence(now, asked)
             if agent.lost and (agent in self._busy or self._stage in ("waiting", "listening")):
                 self._busy.discard(agent)
-                self._fail(Failure("failed", f"{agent.host}: {agent.lost}"))
+                self._fail(Failure("failed", f"{agent.label}: {agent.lost}"))
         if self._stage == "waiting" and all(agent.ready for agent in self.agents):
-            self.started = time.monotonic()
-            self._deadline = self.started + self._timeout_seconds
-            if self._address:
-                self.agents[0].send("listen", address=self._address)
+            self._started = time.monotonic()
+            self._deadline = self._started + self._timeout_seconds
+            if self._meeting:
+                self.agents[0].send("listen", address=self._meeting.bind, port=self._meeting.port)
                 self._stage = "listening"
             else:
                 self._start(None)
         self.done = self._stage in ("running", "stopping") and not self._busy
+        self.seconds = time.monotonic() - self._started
 
 
-def drive(jobs: Sequence[Job], tick: Callable[[], None]) -> None:
+def drive(
+    jobs: Sequence[Job], tick: Callable[[], None], on_success: Callable[[Job], None] = lambda job: None
+) -> None:
     """Run jobs that share no agent until all are done. `tick` may raise, to abandon them."""
     with selectors.DefaultSelector() as selector:
         for job in jobs:
             for agent in job.agents:
                 if not agent.lost:
                     selector.register(agent.fileno(), selectors.EVENT_READ, (job, agent))
-        while True:
-            for job in jobs:
-                if not job.done:
-                    job.advance()
-            if all(job.done for job in jobs):
-                return
-            tick()
-            for key, _ in selector.select(0.25):
+        left, wait_seconds = list(jobs), 0.0
+        while left:
+            readable, now = selector.select(wait_seconds), time.monotonic()
+            for key, _ in readable:
                 job, agent = key.data
                 for message in agent.receive():
                     job.handle(agent, message)
                 if agent.lost:
                     selector.unregister(key.fd)
+            for job in left:
+                job.advance(now)
+                if job.done and not job.failure:
+                    on_success(job)
+            left, wait_seconds = [job for job in left if not job.done], 0.25
+            if left:
+                tick()

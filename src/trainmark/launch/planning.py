@@ -1,81 +1,119 @@
-"""Fits a plan to the machine at hand, or checks that this machine may continue a run."""
+"""Fits a plan to the hosts at hand, or checks that these hosts may continue a run."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 from trainmark.errors import UserError
-from trainmark.launch.workshop import Workshop
-from trainmark.plan import cases, selection
-from trainmark.plan.placement import make_node
+from trainmark.launch.fleet import Fleet
+from trainmark.plan import cases, placement, selection
 from trainmark.plan.plan import Plan, timing
 from trainmark.plan.suite import Suite
-from trainmark.plan.values import DataPath
-from trainmark.store.records import Setup
+from trainmark.plan.values import DataPath, is_file_name
+from trainmark.store.records import Run, Setup
 from trainmark.system import differences
-from trainmark.system.device import choose_device, default_size
+from trainmark.system.device import default_size, device_model
 from trainmark.worker.facts import Platform
 from trainmark.worker.protocol import Source
 
 
-def _model(platform: Platform, device: str) -> str:
-    return " + ".join(sorted({one.model for one in platform.software.backends[device].devices}))
+def _data_paths(plan: Plan, suite: Suite) -> list[DataPath]:
+    return [*plan.data, *(entry.data for entry in selection.select(plan, suite).values() if entry.data)]
 
 
-def _prepare(workshop: Workshop, wanted: Iterable[DataPath]) -> dict[str, Source]:
+def input_folders(plan: Plan, suite: Suite) -> list[Path]:
+    """What a container must be shown, besides the run folder and the cache."""
+    files = [
+        entry.workload
+        for entry in selection.select(plan, suite).values()
+        if is_file_name(entry.workload or "")
+    ]
+    paths = [Path(str(name)) for name in (*files, *(data.path for data in _data_paths(plan, suite)))]
+    return [path if path.is_dir() else path.parent for path in paths]
+
+
+def _prepare(fleet: Fleet, wanted: Iterable[DataPath]) -> dict[str, Source]:
     paths: dict[str, str] = {}
     for data in wanted:
         if data.name == cases.GENERATED or paths.setdefault(data.name, data.path) != data.path:
             raise UserError(
                 f"The name '{data.name}' stands for other data too. Give {data.path} by its full path."
             )
-    return {name: workshop.prepare(path) for name, path in paths.items()}
+    return {name: fleet.prepare(path) for name, path in paths.items()}
 
 
-def make_setup(plan: Plan, suite: Suite, workshop: Workshop, platform: Platform) -> Setup:
-    device = choose_device(plan.device, platform)
+def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
+    device = fleet.settle_device(plan.device)
+    if not plan.each_host:
+        fleet.check_shared()
     size = plan.size or default_size(device)
-    entries = selection.select(plan, suite)
-    selected = selection.define(entries, suite, platform.software.classifiers, workshop.describe)
-    sources = _prepare(workshop, [*plan.data, *(entry.data for entry in entries.values() if entry.data)])
+    stacks: dict[str, Platform] = {}
+    for (stack, _), platform in fleet.usable.items():
+        stacks.setdefault(stack, platform)
+    classifiers = sorted({name for platform in stacks.values() for name in platform.software.classifiers})
+    selected = selection.define(selection.select(plan, suite), suite, classifiers, fleet.describe)
+    sources = _prepare(fleet, _data_paths(plan, suite))
     found = cases.expand(
-        selected, plan, size, device, [make_node(platform.host.name, platform, device)], sources
+        selected, plan, size, device, fleet.nodes(fleet.first[0], device, plan.ranks_per_node), sources
     )
     used = {case.axes.data for case in found}
     return Setup(
         size=size,
         device=device,
-        device_model=_model(platform, device),
+        device_model=device_model(fleet.usable[fleet.first], device),
         timing=timing(plan, size),
-        platform=platform,
+        stacks=stacks,
         sources={name: source for name, source in sources.items() if name in used},
         cases=found,
         scorings=cases.scorings(plan, found),
     )
 
 
-def _hardware(platform: Platform, device: str) -> dict[str, str | None]:
-    return {
-        "the device": _model(platform, device),
-        f"the number of {'cores' if device == 'cpu' else 'devices'}": str(
-            make_node("", platform, device).slots
-        ),
-    }
+def _platform_changes(run: Run, setup: Setup, fleet: Fleet, afresh: Collection[str]) -> Iterable[str]:
+    def facts(platform: Platform) -> dict[str, str | None]:
+        count = f"the number of {'cores' if setup.device == 'cpu' else 'devices'}"
+        return {
+            "the device": device_model(platform, setup.device),
+            count: str(placement.capacity(platform, setup.device)),
+            **differences.versions(platform.software),
+        }
+
+    seen = run.platforms
+    for (stack, host), platform in fleet.usable.items():
+        earlier = seen.get(stack, {}).get(host) or (
+            None if run.manifest.plan.each_host else setup.stacks.get(stack)
+        )
+        if host in afresh or not earlier or setup.device not in earlier.software.backends:
+            continue
+        if changes := differences.between(facts(earlier), facts(platform)):
+            yield f"{fleet.workshop.agents[stack, host].label}: {', '.join(map(str, changes))}"
 
 
-def check_resumable(setup: Setup, workshop: Workshop, platform: Platform) -> Mapping[str, Source]:
-    """Rounds of one run must measure one thing. Returns the data, prepared for this machine."""
-    choose_device(setup.device, platform)
-    before, after = (
-        {**_hardware(one, setup.device), **differences.versions(one.software)}
-        for one in (setup.platform, platform)
-    )
-    changes = [str(difference) for difference in differences.between(before, after)]
+def check_resumable(run: Run, setup: Setup, fleet: Fleet, afresh: Collection[str]) -> Mapping[str, Source]:
+    """Rounds of one run must measure one thing. Returns the data, prepared for these hosts.
+
+    Hosts that are tested `afresh` keep no earlier round, so they may have been mended.
+    """
+    fleet.settle_device(setup.device)
+    changes = list(_platform_changes(run, setup, fleet, afresh))[:5]
+    if not run.manifest.plan.each_host:
+        fleet.check_shared()
+        ran = [case for case in setup.cases if any(t.measurements for t in run.trials[case.id])]
+        lost = {case.axes.stack for case in ran} - {stack for stack, _ in fleet.usable}
+        changes += [next(why for (name, _), why in fleet.unusable.items() if name == stack) for stack in lost]
+        for case in setup.cases:
+            nodes = fleet.nodes(case.axes.stack, setup.device, run.manifest.plan.ranks_per_node)
+            if case.processes <= case.widest and (
+                why := placement.why_not(case.processes, nodes, setup.device)
+            ):
+                changes.append(f"{case.id} does not fit: {why}")
+                break
     files = {
         case.definition.definition: case.definition.digest for case in setup.cases if case.definition.digest
     }
     changes += [
         f"{path} has changed" for path, digest in files.items() if selection.file_digest(path) != digest
     ]
-    sources = {name: workshop.prepare(source.path) for name, source in setup.sources.items()}
+    sources = {name: fleet.prepare(source.path) for name, source in setup.sources.items()}
     changes += [
         f"{name} has changed" for name, one in sources.items() if one.digest != setup.sources[name].digest
     ]

@@ -1,22 +1,21 @@
 """Runs every trial of a run that has no ending yet."""
 
-import collections
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from trainmark.analysis.results import is_dropped
+from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import drive
-from trainmark.launch.trials import RunningTrial, make_spec
-from trainmark.launch.workshop import Workshop
+from trainmark.launch.signals import StoppedError
+from trainmark.launch.trials import RunningTrial
 from trainmark.plan import order
-from trainmark.plan.cases import GENERATED, Case
-from trainmark.plan.placement import Node
+from trainmark.plan.cases import Case
 from trainmark.store.records import Ending, Run, Setup
-from trainmark.worker.protocol import Source
 
 # A scheduler signals every process of a job, and the trial may die a moment before the driver hears.
 _SIGNAL_SECONDS = 0.3
+_SAFETY, _CLOSING_SECONDS = 1.2, 5.0
 
 
 class Progress(Protocol):
@@ -28,56 +27,89 @@ class Progress(Protocol):
 
 
 class Rounds:
-    def __init__(self, run: Run, setup: Setup) -> None:
-        self._setup, self._seed = setup, run.manifest.plan.seed
+    def __init__(self, run: Run, setup: Setup, hosts: Collection[str]) -> None:
+        """Cases of other hosts than these, which only --each-host has, are left for another time."""
+        self._setup, self._plan = setup, run.manifest.plan
         self._endings = {
             case.id: {trial.round: trial.ending for trial in run.trials.get(case.id, [])}
             for case in setup.cases
         }
         self._done = sum(map(len, self._endings.values()))
-        self._queue = collections.deque(
-            (number, case)
+        reachable = {None, *hosts}
+        self._queue = [
+            (
+                number,
+                [
+                    case
+                    for case in together
+                    if case.axes.host in reachable and number not in self._endings[case.id]
+                ],
+            )
             for number in range(1, setup.timing.rounds + 1)
-            for case in order.shuffled(setup.cases, self._seed, number)
-            if number not in self._endings[case.id] and not self._is_dropped(case)
-        )
+            for together in order.shuffled(setup.cases, self._plan.seed, number)
+        ]
+        self._drop({case.id for case in setup.cases if self._is_dropped(case)})
 
     @property
     def cases_left(self) -> list[Case]:
-        return [case for _, case in self._queue]
+        return [case for _, together in self._queue for case in together]
 
     def _is_dropped(self, case: Case) -> bool:
         return is_dropped([ending.status for _, ending in sorted(self._endings[case.id].items())])
 
-    def _expected_seconds(self, case: Case) -> float:
-        last = next(reversed(self._endings[case.id].values()), None)
-        return last.seconds if last else order.expected_seconds(self._setup.timing, self._setup.size)
+    def _drop(self, ids: set[str]) -> None:
+        kept = (
+            (number, [case for case in together if case.id not in ids]) for number, together in self._queue
+        )
+        self._queue = [(number, together) for number, together in kept if together]
 
-    def run(
-        self,
-        workshop: Workshop,
-        nodes: Sequence[Node],
-        sources: Mapping[str, Source],
-        leg: int,
-        progress: Progress,
+    def _expected_seconds(self, together: Sequence[Case]) -> float:
+        lasts = [next(reversed(self._endings[case.id].values()), None) for case in together]
+        seen = [last.seconds for last in lasts if last and last.status == "ok"]
+        return max(seen, default=order.expected_seconds(self._setup.timing, self._setup.size))
+
+    def _run_together(
+        self, number: int, together: Sequence[Case], fleet: Fleet, leg: int, progress: Progress
     ) -> None:
-        while self._queue:
-            workshop.tick()
-            number, case = self._queue[0]
-            seconds_left = sum(map(self._expected_seconds, self.cases_left))
-            progress.begin(case.id, number, self._done, self._done + len(self._queue), seconds_left)
-            reads_files = case.axes.data != GENERATED or case.definition.generates
-            spec = make_spec(case, self._setup, self._seed, sources[case.axes.data] if reads_files else None)
-            trial = RunningTrial(case, number, spec, nodes, workshop)
-            if trial.job:
-                drive([trial.job], workshop.tick)
-                if trial.job.failure:
-                    time.sleep(_SIGNAL_SECONDS)
-                    workshop.tick()
+        setup = self._setup
+        nodes = fleet.nodes(together[0].axes.stack, setup.device, self._plan.ranks_per_node)
+        by_name = {node.name: node for node in nodes}
+        running = []
+        for case in together:
+            own = [by_name[case.axes.host]] if case.axes.host else nodes[:1] if case.on_one_host else nodes
+            running.append(RunningTrial(case, number, setup, self._plan.seed, fleet, own))
+
+        def finish(trial: RunningTrial) -> None:
             ending, rate = trial.finish(leg)
-            self._endings[case.id][number] = ending
+            self._endings[trial.case.id][number] = ending
             self._done += 1
-            self._queue.popleft()
-            progress.end(case, ending, rate)
-            if self._is_dropped(case):
-                self._queue = collections.deque(entry for entry in self._queue if entry[1] is not case)
+            progress.end(trial.case, ending, rate)
+
+        trials = {trial.job: trial for trial in running if trial.job}
+        drive(list(trials), fleet.workshop.tick, on_success=lambda job: finish(trials[job]))
+        if any(job.failure for job in trials):
+            time.sleep(_SIGNAL_SECONDS)
+            fleet.workshop.tick()
+        for trial in running:
+            if number not in self._endings[trial.case.id]:
+                finish(trial)
+
+    def run(self, fleet: Fleet, leg: int, deadline: float | None, progress: Progress) -> None:
+        while self._queue:
+            fleet.workshop.tick()
+            number, together = self._queue[0]
+            needed = _SAFETY * self._expected_seconds(together) + _CLOSING_SECONDS
+            if deadline is not None and (left := deadline - time.time()) < needed:
+                raise StoppedError(
+                    f"Stopped, as the allocation ends in {max(0, left):.0f} s "
+                    f"and the next trial needs {needed:.0f} s"
+                )
+            seconds_left = sum(self._expected_seconds(cases) for _, cases in self._queue)
+            label = (
+                together[0].id if len(together) == 1 else f"{together[0].workload} on {len(together)} hosts"
+            )
+            progress.begin(label, number, self._done, self._done + len(self.cases_left), seconds_left)
+            self._run_together(number, together, fleet, leg, progress)
+            del self._queue[0]
+            if dropped := {case.id for case in together if self._is_dropped(case)}:
+                self._drop(dropped)

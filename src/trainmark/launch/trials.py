@@ -1,22 +1,20 @@
 """One trial: from a case to a job, and from the job's end to a recorded ending."""
 
-import dataclasses
-import sys
-import time
 from collections.abc import Sequence
 
 from trainmark.analysis.results import trial_rate
 from trainmark.analysis.verification import first_failure, verify
-from trainmark.launch.jobs import Failure, Job, Process
-from trainmark.launch.workshop import Workshop
+from trainmark.launch.fleet import Fleet
+from trainmark.launch.jobs import Failure, Job
+from trainmark.launch.meeting import make_job, nccl_transports
 from trainmark.plan import placement
-from trainmark.plan.cases import Case
+from trainmark.plan.cases import GENERATED, Case
+from trainmark.plan.placement import Node
 from trainmark.store import legs, records
 from trainmark.store.records import Ending, Setup
 from trainmark.store.trials import TrialFolder
+from trainmark.system.network import NoNetworkError
 from trainmark.worker.protocol import Measurement, Source, Spec
-
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
@@ -44,39 +42,49 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
 
 class RunningTrial:
     def __init__(
-        self, case: Case, round_number: int, spec: Spec, nodes: Sequence[placement.Node], workshop: Workshop
+        self, case: Case, round_number: int, setup: Setup, seed: int, fleet: Fleet, nodes: Sequence[Node]
     ) -> None:
-        self.case, self._device = case, spec.device
-        self._folder = TrialFolder(workshop.folder, case, round_number)
-        self._folder.begin(spec)
+        self.case, self._device = case, setup.device
+        self._folder = TrialFolder(fleet.workshop.folder, case, round_number)
         self._started = legs.now()
-        self._refusal = placement.why_not(case.processes, nodes, spec.device)
-        self.job = None if self._refusal else self._make_job(spec, nodes, workshop)
+        self._refusal: Failure | None = None
+        self.job: Job | None = None
+        stack = case.axes.stack
+        reads_files = case.axes.data != GENERATED or case.definition.generates
 
-    def _make_job(self, spec: Spec, nodes: Sequence[placement.Node], workshop: Workshop) -> Job:
-        processes = [
-            Process(
-                workshop.agent,
-                "trial",
-                {"spec": dataclasses.asdict(spec), "seat": dataclasses.asdict(seat)},
-                self._folder.log(seat.process),
-                {"GLOO_SOCKET_IFNAME": _LOOPBACK},
+        def spec_on(host: str) -> Spec:
+            return make_spec(
+                case, setup, seed, fleet.sources[stack, host].get(case.axes.data) if reads_files else None
             )
-            for seat in placement.place(self.case.processes, self.case.widest, nodes, spec.device)
-        ]
-        return Job(
-            processes,
-            spec.timeout_seconds,
-            "127.0.0.1" if len(processes) > 1 else None,
-            self._folder.add_event,
-        )
+
+        self._folder.begin(spec_on(nodes[0].name))
+        seats = placement.place(case.processes, case.widest, nodes, setup.device)
+        if why := placement.why_not(case.processes, nodes, setup.device):
+            self._refusal = Failure("unsupported", why)
+        elif why := next(filter(None, (fleet.unusable.get((stack, seat.host)) for seat in seats)), None):
+            self._refusal = Failure("failed", why)
+        else:
+            try:
+                self.job = make_job(
+                    fleet, stack, "trial", seats, spec_on, self._folder.log, self._folder.add_event
+                )
+            except NoNetworkError as error:
+                self._refusal = Failure("failed", str(error))
+
+    def _transports(self, job: Job, backend: str | None) -> list[str]:
+        if self.case.axes.ranks == 1:
+            return []
+        if backend == "nccl":
+            return nccl_transports([process.log for process in job.processes], len(job.agents))
+        return ["Gloo/Socket" if backend == "gloo" else str(backend)]
 
     def finish(self, leg: int) -> tuple[Ending, float | None]:
         """Judge and record the trial. Returns its ending, and its rate if it is ok."""
-        job, rate = self.job, None
-        failure = job.failure if job else Failure("unsupported", self._refusal or "")
+        job, rate, transports = self.job, None, []
+        failure = job.failure if job else self._refusal
         if job and not failure:
             measurements = [records.parse(Measurement, process.result) for process in job.processes]
+            transports = self._transports(job, measurements[0].applied.get("backend"))
             if reason := first_failure(verify(self.case, self._device, measurements)):
                 failure = Failure("invalid", reason)
             else:
@@ -86,8 +94,9 @@ class RunningTrial:
             reason=failure.reason if failure else None,
             leg=leg,
             started=self._started,
-            seconds=time.monotonic() - job.started if job else 0.0,
+            seconds=job.seconds if job else 0.0,
             loads=job.loads if job else {},
+            transports=transports,
         )
         self._folder.end(ending)
         return ending, rate

@@ -1,32 +1,33 @@
-"""The agents of one command, and the questions that only a stack can answer."""
+"""The agents of one command, one for each stack on each host, and questions that only they can answer."""
 
 import contextlib
 import os
-import socket
+import resource
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmark.errors import UserError
-from trainmark.launch.agents import Agent, close_all
-from trainmark.launch.jobs import START_SECONDS, Job, Process, drive
+from trainmark.launch import stacks
+from trainmark.launch.agents import Agent, Start, close_all
+from trainmark.launch.cluster import Cluster
+from trainmark.launch.jobs import Failure, Job, Process, drive
+from trainmark.launch.launchers import LAUNCHERS
+from trainmark.plan.cases import slug
+from trainmark.plan.site import DEFAULT_STACK
 from trainmark.store import records
 from trainmark.store.folder import copy_worker
-from trainmark.worker.facts import Platform
-from trainmark.worker.protocol import Description, Source
 
 T = TypeVar("T")
-
-# glibc otherwise hands every large tensor back to the kernel and faults it in again at the next step.
-_START_UP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
-_DATA_SECONDS = 6 * 3600.0
+Place = tuple[str, str]  # a stack and a host
 
 
-def cache_folder(fallback: Path) -> Path:
+def cache_folder(chosen: str | None, fallback: Path) -> Path:
     """Where generated and prepared data goes. A home folder can be read-only on a compute node."""
-    chosen = os.environ.get("TRAINMARK_CACHE")
+    chosen = os.environ.get("TRAINMARK_CACHE") or chosen
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainmark")
     folder = Path(os.path.expanduser(chosen) if chosen else usual).absolute()
     try:
@@ -35,56 +36,109 @@ def cache_folder(fallback: Path) -> Path:
     except OSError as error:
         if chosen:
             raise UserError(
-                f"TRAINMARK_CACHE={chosen} cannot be written: {error.strerror}. Choose another."
+                f"The cache {chosen} cannot be written: {error.strerror}. "
+                "Set TRAINMARK_CACHE to another folder."
             ) from error
         return fallback
     return folder
 
 
+def _allow_many_pipes(agents: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := 2 * agents + 256):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
 class Workshop:
-    def __init__(self, folder: Path, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Path, cluster: Cluster, inputs: Sequence[Path], tick: Callable[[], None]
+    ) -> None:
         """`folder` holds `code` and `logs`. `tick` is called while waiting, and may raise to stop."""
-        self.folder, self.tick = folder, tick
-        command = [sys.executable, "-u", str(folder / "code" / "agent.py")]
-        self.agent = Agent(
-            socket.gethostname(), command, {**_START_UP, **os.environ}, folder / "logs" / "agent.log"
+        self.folder, self.cluster, self._tick = folder, cluster, tick
+        self.paths = stacks.Paths(folder, cache_folder(cluster.site.cache, folder / "cache"), inputs)
+        self._token = folder / "logs" / f".{uuid.uuid4().hex}"
+        self._token.touch()
+        self.agents = {
+            (stack, host): self._make_agent(stack, host) for stack in cluster.stacks for host in cluster.names
+        }
+        _allow_many_pipes(len(self.agents))
+
+    def log(self, place: Place, name: str) -> Path:
+        return self.folder / "logs" / f"{slug(place[0])}-{slug(place[1])}-{name}.log"
+
+    def _make_agent(self, name: str, host: str) -> Agent:
+        cluster, stack = self.cluster, self.cluster.stacks[name]
+        is_local = cluster.launcher == "local"
+        if is_local and stack.is_drivers_own:
+            environment = {**stacks.START_UP, **os.environ, **stack.environment}
+            start = Start([sys.executable, "-u", str(self.paths.agent)], environment)
+        else:
+            launch = LAUNCHERS[cluster.launcher](
+                host, cluster.site.launcher_options, cluster.patience_seconds
+            )
+            carried = (
+                {} if launch.carries_environment else stacks.carried_environment(bool(cluster.allocation))
+            )
+            start = Start(
+                launch.command,
+                launch.environment,
+                stacks.agent_script(stack, self.paths, carried, self._token),
+            )
+        label = host if name == DEFAULT_STACK else f"stack {name} on {host}"
+        return Agent(
+            host,
+            label,
+            start,
+            self.log((name, host), "agent"),
+            None if is_local else cluster.patience_seconds,
         )
 
+    def tick(self) -> None:
+        for agent in self.agents.values():
+            agent.ping()
+        self._tick()
+
     def close(self) -> None:
-        close_all([self.agent])
+        close_all(list(self.agents.values()))
+        with contextlib.suppress(OSError):
+            self._token.unlink()
 
-    def _ask(self, kind: type[T], task: str, seconds: float, doing: str, **arguments: Any) -> T:
-        process = Process(self.agent, task, arguments, self.folder / "logs" / f"{task}.log")
-        job = Job([process], seconds)
-        drive([job], self.tick)
-        if job.failure:
-            self.tick()
-            bad_input = job.failure.status == "bad input"
-            raise UserError(job.failure.reason if bad_input else f"{doing} failed: {job.failure.reason}.")
-        return records.parse(kind, process.result)
+    def ask_each(
+        self, kind: type[T], task: str, arguments: Mapping[Place, dict[str, Any]], seconds: float
+    ) -> dict[Place, T | Failure]:
+        """Runs a task at all of these places at once."""
+        jobs = {
+            place: Job([Process(self.agents[place], task, own, self.log(place, task))], seconds)
+            for place, own in arguments.items()
+        }
+        drive(list(jobs.values()), self.tick)
+        self.tick()
+        return {
+            place: job.failure or records.parse(kind, job.processes[0].result) for place, job in jobs.items()
+        }
 
-    def probe(self) -> Platform:
-        return self._ask(Platform, "probe", START_SECONDS, "Looking at the machine")
-
-    def describe(self, path: str) -> Description:
-        return self._ask(Description, "describe", START_SECONDS, f"Loading {path}", definition=path)
-
-    def prepare(self, path: str) -> Source:
-        cache = str(cache_folder(self.folder / "cache"))
-        return self._ask(Source, "prepare", _DATA_SECONDS, f"Reading --data {path}", path=path, cache=cache)
-
-    def generate(self, size: str, threads: int) -> Source:
-        cache = str(cache_folder(self.folder / "cache"))
-        doing = f"Making images in {cache} (set TRAINMARK_CACHE to move it)"
-        return self._ask(Source, "generate", _DATA_SECONDS, doing, size=size, cache=cache, threads=threads)
+    def ask(self, kind: type[T], task: str, place: Place, seconds: float, doing: str, **arguments: Any) -> T:
+        answer = self.ask_each(kind, task, {place: arguments}, seconds)[place]
+        if isinstance(answer, Failure):
+            raise UserError(
+                answer.reason if answer.status == "bad input" else f"{doing} failed: {answer.reason}."
+            )
+        return answer
 
 
 @contextlib.contextmanager
-def temporary_workshop() -> Iterator[Workshop]:
-    """For a command that makes no run folder."""
-    with tempfile.TemporaryDirectory(prefix="trainmark-") as name:
+def temporary_workshop(cluster: Cluster, inputs: Sequence[Path] = ()) -> Iterator[Workshop]:
+    """For a command that makes no run folder. Other hosts need it where a run folder would be."""
+    try:
+        parent = None if cluster.launcher == "local" else os.getcwd()
+        temporary = tempfile.TemporaryDirectory(prefix=".trainmark-", dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"No folder can be made here: {error.strerror}. Go to one that the hosts share."
+        ) from error
+    with temporary as name:
         folder = Path(name)
         copy_worker(folder / "code")
         (folder / "logs").mkdir()
-        with contextlib.closing(Workshop(folder, lambda: None)) as workshop:
+        with contextlib.closing(Workshop(folder, cluster, inputs, lambda: None)) as workshop:
             yield workshop

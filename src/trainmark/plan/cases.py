@@ -1,9 +1,11 @@
 """Expands a plan into cases, and says which of them make up each score."""
 
+import dataclasses
 import hashlib
 import itertools
 import math
 import re
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +15,7 @@ from trainmark.plan.catalog import Definition
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan
 from trainmark.plan.selection import Selected
+from trainmark.plan.site import DEFAULT_STACK
 from trainmark.worker.protocol import Source
 
 GENERATED = "generated"
@@ -31,7 +34,10 @@ class Axes:
     data: str = GENERATED
     strategy: str = "ddp"
     framework: str = "torch"
-    stack: str = "default"
+    stack: str = DEFAULT_STACK
+    global_batch: int | None = None
+    host: str | None = None  # with --each-host
+    partition: str | None = None  # in the report of several jobs
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Case:
     tags: list[str] = field(default_factory=list)
     varied: dict[str, Value] = field(default_factory=dict)  # its place among its workload's cases
     widest: int = 1  # the most processes among the cases that it is compared with
+    on_one_host: bool = False
     modified: list[str] = field(default_factory=list)  # the axes on which it departs from the suite
 
     @property
@@ -72,11 +79,15 @@ def case_id(workload: str, axes: Axes) -> str:
     parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
     parts += [f"x{axes.copies}"] if axes.copies > 1 else []
     parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
+    parts += [f"g{axes.global_batch}"] if axes.global_batch else []
+    parts += [f"stack.{slug(axes.stack)}"] if axes.stack != DEFAULT_STACK else []
+    parts += [f"host.{slug(axes.host)}"] if axes.host else []
+    parts += [f"partition.{slug(axes.partition)}"] if axes.partition else []
     return "-".join(parts)
 
 
-def _ladder(nodes: Sequence[Node], device: str) -> list[int]:
-    top = min(2, nodes[0].slots) if device == "cpu" else nodes[0].slots
+def _ladder(node: Node, device: str) -> list[int]:
+    top = min(2, node.slots) if device == "cpu" else node.slots
     return [*(2**power for power in range((top - 1).bit_length())), top]
 
 
@@ -86,6 +97,17 @@ def _data_of(one: Selected, plan: Plan, sources: Mapping[str, Source]) -> list[s
     if own and not readable and sources[own.name].kind != one.definition.reads:
         raise UserError(f"The suite gives {one.name} the data {own.name}, which it cannot read. Remove that.")
     return readable or [own.name if own else GENERATED]
+
+
+def _batch_of(chosen: dict[str, Any], plan: Plan) -> int:
+    if not plan.global_batch:
+        return int(chosen["batch"])
+    if plan.global_batch % chosen["ranks"]:
+        raise UserError(
+            f"--global-batch {plan.global_batch} cannot be split evenly over {chosen['ranks']} ranks. "
+            "Choose a multiple of every rank count."
+        )
+    return int(plan.global_batch // chosen["ranks"])
 
 
 def _cases_of(
@@ -98,23 +120,27 @@ def _cases_of(
         "data": entry.data.name if entry.data else GENERATED,
     }
     climbs = definition.scales and not plan.ranks
-    ranks = _ladder(nodes, device) if climbs else plan.ranks or [1]
+    ranks = _ladder(nodes[0], device) if climbs else plan.ranks or [1]
     values: dict[str, Sequence[Any]] = {
         "batch": plan.batch or [usual["batch"]],
         "precision": (definition.trains and plan.precision) or [usual["precision"]],
         "data": _data_of(one, plan, sources),
+        "stack": plan.stack or [DEFAULT_STACK],
         "ranks": ranks,
     }
-    usual_copies = 1 if device == "cpu" else nodes[0].slots
-    copies = (plan.copies or usual_copies) if ranks == [1] and not climbs else 1
+    takes_copies = ranks == [1] and not climbs
+    usual_copies = nodes[0].slots if takes_copies and device != "cpu" else 1
+    copies = plan.copies if takes_copies and plan.copies else usual_copies
     slots = sum(node.slots for node in nodes)
-    widest = max([copies, *(count for count in ranks if count <= slots)])
     for combination in itertools.product(*values.values()):
         chosen = dict(zip(values, combination, strict=True))
-        axes = Axes(size=size, copies=copies, **chosen)
+        varied = {axis: value for axis, value in chosen.items() if len(values[axis]) > 1}
+        chosen["batch"] = _batch_of(chosen, plan)
+        host = nodes[0].name if plan.each_host else None
+        axes = Axes(size=size, copies=copies, global_batch=plan.global_batch, host=host, **chosen)
         modified = [axis for axis, value in usual.items() if chosen[axis] != value]
         modified += ["ranks"] if definition.scales and plan.ranks else []
-        modified += ["copies"] if ranks == [1] and not climbs and copies != usual_copies else []
+        modified += ["copies"] if copies != usual_copies else []
         yield Case(
             id=case_id(one.name, axes),
             workload=one.name,
@@ -122,15 +148,22 @@ def _cases_of(
             axes=axes,
             weight=entry.weight / (len(ranks) if climbs else 1),
             tags=entry.tags,
-            varied={axis: value for axis, value in chosen.items() if len(values[axis]) > 1},
-            widest=widest,
+            varied=varied,
+            widest=max([copies, *(count for count in ranks if count <= slots)]),
+            on_one_host=climbs or takes_copies or plan.each_host,
             modified=modified,
         )
 
 
+def _each_host(nodes: Sequence[Node]) -> list[list[Node]]:
+    """A host that lacks a device gets the fleet's cases, and so cannot pass."""
+    usual = max(statistics.multimode(node.capacity for node in nodes))
+    return [[dataclasses.replace(node, capacity=max(node.capacity, usual))] for node in nodes]
+
+
 def _axes_of(plan: Plan) -> dict[str, Sequence[Value]]:
     axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
-    axes["data"] = [data.name for data in plan.data]
+    axes.update(data=[data.name for data in plan.data], stack=plan.stack)
     return {axis: values for axis, values in axes.items() if len(values) > 1}
 
 
@@ -143,7 +176,8 @@ def expand(
     sources: Mapping[str, Source],
 ) -> list[Case]:
     """A workload's first case has the baseline's value on every axis."""
-    count = len(selected) * math.prod(len(values) for values in _axes_of(plan).values())
+    groups = _each_host(nodes) if plan.each_host else [list(nodes)]
+    count = len(groups) * len(selected) * math.prod(len(values) for values in _axes_of(plan).values())
     if count > MOST_CASES:
         raise UserError(
             f"The axes multiply to {count:,} cases, over the limit of {MOST_CASES:,}. Vary fewer."
@@ -157,10 +191,26 @@ def expand(
                 f"--data {data.name} holds {kind}, which none of these workloads reads. "
                 "`trainmark list` shows what each one reads."
             )
-    return [case for one in selected for case in _cases_of(one, plan, size, device, nodes, sources)]
+    return [
+        case
+        for one in selected
+        for group in groups
+        for case in _cases_of(one, plan, size, device, group, sources)
+    ]
 
 
 def scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
+    by_host: dict[str | None, list[Case]] = {}
+    for case in cases:
+        by_host.setdefault(case.axes.host, []).append(case)
+    return [
+        Scoring({**scoring.axes, "host": host}, scoring.cases) if host else scoring
+        for host, own in by_host.items()
+        for scoring in _scorings(plan, own)
+    ]
+
+
+def _scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
     """A workload that an axis does not reach, as precision does not reach `loader`, counts in every score."""
     axes = _axes_of(plan)
     blocks: dict[str, dict[tuple[Value | None, ...], list[Case]]] = {}

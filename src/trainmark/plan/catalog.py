@@ -35,6 +35,11 @@ CLASSIFIER = Definition(
 )
 
 
+def known_classifiers() -> list[str]:
+    """torchvision's names, for checking a job on a login node that may not have it."""
+    return (SUITES / "classifiers.txt").read_text(encoding="utf-8").split()
+
+
 @functools.cache
 def built_in() -> dict[str, Definition]:
     return files.load(RootModel[dict[str, Definition]], SUITES / "workloads.toml", "catalogue").root

@@ -25,7 +25,16 @@ Model = TypeVar("Model", bound=BaseModel)
 class Table(BaseModel):
     """A TOML table. Its keys may be in any letter case, with hyphens or underscores."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        str_strip_whitespace=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
     @model_validator(mode="before")
     @classmethod
@@ -92,16 +101,16 @@ Integer = Annotated[int, BeforeValidator(_no_booleans)]
 Number = Annotated[float, BeforeValidator(_no_booleans)]
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, most_bytes: int = MOST_FILE_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
+            data = file.read(most_bytes + 1)
     except OSError as error:
         raise UserError(
             f"The {what} file {path} cannot be read: {error.strerror}. Check the path."
         ) from error
-    if len(data) > MOST_FILE_BYTES:
-        raise UserError(f"{path} is over 1 MB, too large for a {what} file. Check the path.")
+    if len(data) > most_bytes:
+        raise UserError(f"{path} is over {most_bytes >> 20} MB, too large for a {what} file. Check the path.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -141,6 +150,22 @@ def validate(
             message = re.sub(r"^\w+ should", "it should", first["msg"].partition(", unable")[0])
             message = re.sub(r"a valid dictionary.*", "a table", message) + f", not {first['input']!r:.60}."
         raise UserError(f"{where(keys)}: {message}") from errors
+
+
+def from_options(model: type[Model], options: Mapping[str, Any]) -> Model:
+    return validate(model, options, Path.cwd(), lambda keys: "--" + "".join(keys[:1]).replace("_", "-"))
+
+
+def lower_keys(table: Any) -> Any:
+    """For a table whose keys are names that the user chose."""
+    if not isinstance(table, dict):
+        return table
+    lowered = {}
+    for key, value in table.items():
+        if (name := key.strip().lower()) in lowered:
+            raise KeyNameError(key, f"'{key}' is given twice. Remove one.")
+        lowered[name] = value
+    return lowered
 
 
 def load(model: type[Model], path: Path, what: str) -> Model:

@@ -17,14 +17,22 @@ def blocks(cases: Sequence[Case]) -> list[list[Case]]:
     return list(grouped.values())
 
 
-def shuffled(cases: Sequence[Case], seed: int, round_number: int) -> list[Case]:
+def across_hosts(cases: Sequence[Case]) -> list[list[Case]]:
+    """Cases that differ only in their host, and so run at once. Without --each-host, each is alone."""
+    grouped: dict[tuple[object, ...], list[Case]] = {}
+    for case in cases:
+        grouped.setdefault((case.workload, *case.varied.items()), []).append(case)
+    return list(grouped.values())
+
+
+def shuffled(cases: Sequence[Case], seed: int, round_number: int) -> list[list[Case]]:
     """Cases that are compared stay next to each other in time, but in no fixed order."""
     chance = random.Random(f"{seed} {round_number}")
-    order = blocks(cases)
+    order = [across_hosts(block) for block in blocks(cases)]
     chance.shuffle(order)
     for block in order:
         chance.shuffle(block)
-    return [case for block in order for case in block]
+    return [together for block in order for together in block]
 
 
 def expected_seconds(timing: Timing, size: str) -> float:

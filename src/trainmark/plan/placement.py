@@ -10,36 +10,73 @@ from trainmark.worker.protocol import Seat
 @dataclass(frozen=True)
 class Node:
     name: str
-    slots: int  # the processes that it can take: one a device, or on a CPU one a core
-    cpus: tuple[int, ...]
-    cores: int
+    capacity: int  # the processes that it can take: one a device, or on a CPU one a core
+    cpus: tuple[int, ...] = (0,)
+    cores: int = 1
     most_threads: int | None = None
+    listed_slots: int | None = None  # from the host list
+    ranks_per_node: int | None = None
+
+    @property
+    def slots(self) -> int:
+        """A node file can have a line for each core, so its slots only ever lower the capacity."""
+        return min(self.capacity, self.ranks_per_node or self.listed_slots or self.capacity)
 
 
-def make_node(name: str, platform: Platform, device: str) -> Node:
+def capacity(platform: Platform, device: str) -> int:
+    return platform.host.usable_cores if device == "cpu" else len(platform.software.backends[device].devices)
+
+
+def make_node(
+    name: str,
+    platform: Platform,
+    device: str,
+    listed_slots: int | None = None,
+    ranks_per_node: int | None = None,
+) -> Node:
     host = platform.host
-    slots = host.usable_cores if device == "cpu" else len(platform.software.backends[device].devices)
     limit = host.environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return Node(name, slots, tuple(host.cpus), host.usable_cores, int(limit) if limit.isdigit() else None)
+    most_threads = int(limit) if limit.isdigit() else None
+    size = capacity(platform, device)
+    return Node(name, size, tuple(host.cpus), host.usable_cores, most_threads, listed_slots, ranks_per_node)
+
+
+def _counts(processes: int, nodes: Sequence[Node], device: str) -> list[int]:
+    """Hosts fill in order. On a CPU with no slots given, each host is one device, and ranks spread out."""
+    level = max(node.slots for node in nodes)
+    spread = device == "cpu" and not any(node.listed_slots or node.ranks_per_node for node in nodes)
+    counts = [0] * len(nodes)
+    for most in range(1 if spread else level, level + 1):
+        for index, node in enumerate(nodes):
+            more = min(min(node.slots, most) - counts[index], processes)
+            counts[index] += more
+            processes -= more
+    return counts
 
 
 def why_not(processes: int, nodes: Sequence[Node], device: str) -> str | None:
-    slots = sum(node.slots for node in nodes)
+    what, slots = "cores" if device == "cpu" else "devices", sum(node.slots for node in nodes)
+    for node, count in zip(nodes, _counts(processes, nodes, device), strict=True):
+        if count and node.capacity < (asked := min(processes, node.ranks_per_node or 0)):
+            return f"it needs {asked} {what} on each host, and {node.name} has {node.capacity}"
     if processes <= slots:
         return None
-    return f"it needs {processes} {'cores' if device == 'cpu' else 'devices'}, and this job has {slots}"
+    if processes <= sum(node.capacity for node in nodes):
+        return f"it needs {processes} slots, and the host list or --ranks-per-node gives {slots}"
+    return f"it needs {processes} {what}, and this job has {sum(node.capacity for node in nodes)}"
 
 
 def place(processes: int, widest: int, nodes: Sequence[Node], device: str) -> list[Seat]:
     """Cores are shared out as for `widest` processes, so cases compared along ranks get equal threads."""
     seats: list[Seat] = []
-    for node in nodes:
-        count = min(node.slots, processes - len(seats))
-        shares = max(count, min(node.slots, widest))
+    fullest = max(_counts(widest, nodes, device))
+    for node, count in zip(nodes, _counts(processes, nodes, device), strict=True):
+        shares = max(count, min(node.slots, node.ranks_per_node or fullest))
         width = max(1, len(node.cpus) // shares)
-        threads = max(1, min(node.cores // shares, node.most_threads or node.cores))
+        cores = max(1, node.cores // shares)
+        threads = min(cores, node.most_threads or cores)
         for local in range(count):
             first = local * width % len(node.cpus)
             cpus = list(node.cpus[first : first + width])
-            seats.append(Seat(len(seats), node.name, 0 if device == "cpu" else local, cpus, threads))
+            seats.append(Seat(len(seats), node.name, 0 if device == "cpu" else local, cpus, threads, cores))
     return seats

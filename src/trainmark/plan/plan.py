@@ -1,17 +1,25 @@
 """What the user asked for: the options of `run`, from the command line or a plan file."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from trainmark.errors import UserError
 from trainmark.plan import files
+from trainmark.plan.hosts import Hosts
 from trainmark.plan.suite import is_suite_file
-from trainmark.plan.values import Count, Data, Precision, Size, WorkloadName
+from trainmark.plan.values import (
+    Count,
+    Data,
+    FilePath,
+    Launcher,
+    Meeting,
+    Precision,
+    Size,
+    Word,
+    WorkloadName,
+)
 from trainmark.worker.protocol import ACCELERATORS
 
 DEFAULT_ROUNDS = 9
@@ -45,6 +53,10 @@ class Plan(files.Table):
     precision: Axis[Precision] = []
     ranks: Axis[Count] = []
     data: Repeated[Data] = []
+    stack: Axis[Annotated[str, AfterValidator(str.lower)]] = []
+    global_batch: Count | None = None
+    ranks_per_node: Count | None = None
+    each_host: bool = False
     copies: Count | None = None
     rounds: Annotated[Count, Field(le=1000)] | None = None
     seconds: Seconds | None = None
@@ -52,6 +64,14 @@ class Plan(files.Table):
     timeout: Seconds | None = None
     quick: bool = False
     seed: Annotated[files.Integer, Field(ge=0, lt=2**31)] = 0
+
+    out: FilePath | None = None
+    # Where it runs. A resumed run may be given others.
+    site: FilePath | None = None
+    hosts: Hosts = []
+    launcher: Launcher | None = None
+    interface: Word | None = None
+    rendezvous: Meeting | None = None
 
     @field_validator("suite")
     @classmethod
@@ -96,25 +116,3 @@ def timing(plan: Plan, size: str) -> Timing:
         warmup_seconds=warmup_seconds,
         timeout_seconds=plan.timeout or max(DEFAULT_TIMEOUT_SECONDS, 3 * window),
     )
-
-
-def _given(plan: Plan) -> dict[str, Any]:
-    return {name: getattr(plan, name) for name in plan.model_fields_set}
-
-
-def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan:
-    """Options that were given on the command line override the plan file's."""
-    layers = [files.load(Plan, plan_file.expanduser(), "plan")] if plan_file else []
-    layers.append(files.validate(Plan, options, Path.cwd(), lambda keys: "--" + keys[0].replace("_", "-")))
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        if layer.seconds and layer.steps:
-            raise UserError("--seconds and --steps both set the length of a window. Give one of them.")
-        if layer.seconds or layer.steps:
-            merged.update(seconds=None, steps=None)
-        merged.update(_given(layer))
-    plan = Plan().model_copy(update=merged)
-    for data in plan.data:
-        if not os.path.exists(data.path):
-            raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")
-    return plan

@@ -31,7 +31,7 @@ class Entry(files.Table):
 
 class Suite(files.Table):
     name: str = ""
-    version: Annotated[str, BeforeValidator(str)] = "1"
+    version: str = "1"
     workloads: dict[str, Entry]
 
     @field_validator("workloads", mode="before")
@@ -39,12 +39,8 @@ class Suite(files.Table):
     def _bare_weights(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             raise ValueError("write a table for each workload, such as [workloads.wlm].")
-        entries = {}
-        for key, entry in value.items():
-            if (name := key.strip().lower()) in entries:
-                raise files.KeyNameError(key, f"'{key}' is given twice. Remove one.")
-            entries[name] = entry if isinstance(entry, dict | Entry) else {"weight": entry}
-        return entries
+        entries = files.lower_keys(value).items()
+        return {name: one if isinstance(one, dict | Entry) else {"weight": one} for name, one in entries}
 
     @model_validator(mode="after")
     def _has_weight(self) -> "Suite":

@@ -1,5 +1,6 @@
 """The kinds of value that suite files, plan files and the command line share."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
@@ -27,6 +28,30 @@ def _workload(name: str, info: ValidationInfo) -> str:
     return absolute(name, info) if is_file_name(name) else name
 
 
+def _word(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.:@-]*", text):
+        raise ValueError(f"'{text}' is not a name. Use letters, digits, dots and hyphens.")
+    return text
+
+
+def _line(text: str) -> str:
+    if not text or re.search(r"[\x00-\x1f]", text):
+        raise ValueError("one line of text is needed.")
+    return text
+
+
+def _meeting(text: str) -> str:
+    parts = re.fullmatch(r"\w[\w.-]*(?::(\d{1,5}))?", text)
+    if not parts or int(parts[1] or 0) > 65535:
+        raise ValueError(f"'{text}' is not HOST or HOST:PORT.")
+    return text
+
+
+Word = Annotated[str, AfterValidator(_word)]
+Line = Annotated[str, AfterValidator(_line)]
+Meeting = Annotated[str, AfterValidator(_meeting)]
+FilePath = Annotated[str, AfterValidator(absolute)]
+Launcher = Annotated[str, one_of(("local", "ssh", "srun", "mpirun", "oarsh"))]
 Count = Annotated[Integer, Field(ge=1, le=2**31)]
 Size = Annotated[str, one_of(SIZES)]
 Precision = Annotated[str, one_of(PRECISIONS)]

@@ -18,8 +18,9 @@ def _remark(one: CaseComparison) -> str:
 def _document(runs: RunComparison) -> Document:
     lines: Document = [f"First: {runs.baseline}", f"Second: {runs.other}"]
     if score := runs.score:
+        modified = " (modified, so perhaps of different work)" if score.modified else ""
         lines.append(
-            f"Score{' (modified)' if score.modified else ''}: {number(score.baseline.value)} against "
+            f"Score{modified}: {number(score.baseline.value)} against "
             f"{number(score.other.value)}. "
             f"The second over the first is {with_interval(score.ratio)}: {score.verdict}."
         )

@@ -1,18 +1,9 @@
 """A platform and what would go wrong on it."""
 
-from dataclasses import dataclass
-
 from trainmark.present.document import Document, Items, Table, section
 from trainmark.present.formats import View
-from trainmark.system.problems import Problem
+from trainmark.system.examination import Examination, Examined
 from trainmark.worker.facts import Platform
-
-
-@dataclass(frozen=True)
-class Examination:
-    format: int
-    platform: Platform
-    problems: list[Problem]
 
 
 def _gigabytes(size: int | None) -> str:
@@ -61,20 +52,44 @@ def _stack(platform: Platform) -> list[list[object]]:
     return rows + [[name, value] for name, value in platform.host.environment.items()]
 
 
+def _place(place: Examined) -> list[object]:
+    cells: list[object] = [place.stack, place.host, "works" if place.works else "fails"]
+    if place.platform is None:
+        return [*cells, *["-"] * 4]
+    software = place.platform.software
+    devices = ", ".join(f"{len(one.devices)} {kind}" for kind, one in software.backends.items())
+    return [
+        *cells,
+        software.python,
+        software.packages.get("torch") or "-",
+        place.platform.host.usable_cores,
+        devices,
+    ]
+
+
+def _tables(examination: Examination) -> dict[str, Table]:
+    platform = examination.platform
+    if len(examination.places) == 1 and platform:
+        return {"Machine": Table(["", ""], _machine(platform)), "Stack": Table(["", ""], _stack(platform))}
+    header = ["stack", "host", "state", "Python", "PyTorch", ">cores", "devices"]
+    return {"Stacks on hosts": Table(header, [_place(place) for place in examination.places])}
+
+
 def _document(examination: Examination) -> Document:
     problems = [f"{one.severity}: {one.problem} Fix: {one.fix}" for one in examination.problems]
     return [
-        *section("Machine", Table(["", ""], _machine(examination.platform))),
-        *section("Stack", Table(["", ""], _stack(examination.platform))),
+        *(block for title, table in _tables(examination).items() for block in section(title, table)),
         *section("What would go wrong", Items(problems or ["Nothing found."])),
     ]
 
 
 def _sheet(examination: Examination) -> Table:
-    problems = [[one.severity, f"{one.problem} {one.fix}"] for one in examination.problems]
-    return Table(
-        ["what", "value"], [*_machine(examination.platform), *_stack(examination.platform), *problems]
-    )
+    rows: list[list[object]] = []
+    for place in examination.places:
+        facts = [*_machine(place.platform), *_stack(place.platform)] if place.platform else []
+        facts += [[one.severity, f"{one.problem} {one.fix}"] for one in place.problems]
+        rows += [[place.stack, place.host, *fact] for fact in facts]
+    return Table(["stack", "host", "what", "value"], rows)
 
 
 EXAMINATION = View(_document, _sheet)

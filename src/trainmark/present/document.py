@@ -30,7 +30,12 @@ class Table:
     rows: Sequence[Sequence[object]]
 
 
-Block = Heading | Items | Table | str
+@dataclass(frozen=True)
+class Verbatim:
+    text: str
+
+
+Block = Heading | Items | Table | Verbatim | str
 Document = list[Block]
 
 
@@ -98,6 +103,8 @@ def as_text(document: Document) -> str:
     for block in document:
         if isinstance(block, Heading):
             parts.append(f"{plain(block.text)}\n{'-' * cell_len(plain(block.text))}\n")
+        elif isinstance(block, Verbatim):
+            parts.append(f"{block.text}\n\n")
         elif isinstance(block, Items):
             parts.append("\n".join(_wrap(line, "- ", "  ") for line in block.lines) + "\n\n")
         else:
@@ -118,6 +125,8 @@ def as_markdown(document: Document) -> str:
             parts.append(f"## {_escape(block.text)}")
         elif isinstance(block, Items):
             parts.append("\n".join(f"- {_escape(line)}" for line in block.lines))
+        elif isinstance(block, Verbatim):
+            parts.append(textwrap.indent(block.text, "    "))
         elif isinstance(block, Table):
             rows = [
                 [_escape(name.lstrip(">")) for name in block.header],

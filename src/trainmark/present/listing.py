@@ -107,10 +107,12 @@ class Preview:
 
 
 def make_preview(setup: Setup) -> Preview:
-    trials = len(setup.cases) * setup.timing.rounds
+    turns = len(order.across_hosts(setup.cases)) * setup.timing.rounds
     cases = [PlannedCase(case.id, case.workload, case.weight, case.axes) for case in setup.cases]
-    seconds = trials * order.expected_seconds(setup.timing, setup.size)
-    return Preview(FORMAT, setup.device, setup.timing.rounds, trials, seconds, cases)
+    seconds = turns * order.expected_seconds(setup.timing, setup.size)
+    return Preview(
+        FORMAT, setup.device, setup.timing.rounds, len(cases) * setup.timing.rounds, seconds, cases
+    )
 
 
 def _planned(preview: Preview) -> Table:

@@ -4,14 +4,17 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
+from trainmark.analysis.between import CAVEAT
 from trainmark.analysis.comparisons import Comparison
 from trainmark.analysis.intervals import LEAST_ROUNDS, Estimate
-from trainmark.analysis.report import Report
+from trainmark.analysis.report import DataUse, Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.cases import Axes
+from trainmark.present.acceptance import fleet_sections
 from trainmark.present.document import Document, Items, Table, count, number, section, span
 from trainmark.present.formats import View
+from trainmark.present.scaling import scaling_sections
 
 _AXES = [field.name for field in dataclasses.fields(Axes)]
 _MOST_NAMES = 6
@@ -50,14 +53,16 @@ def _score_sentence(entry: ScoreEntry) -> str:
 def _summary(report: Report) -> Document:
     if report.platform is None:
         return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
-    packages = report.platform.software.packages
+    releases = " and ".join(dict.fromkeys(str(one.versions.get("torch")) for one in report.stacks))
     lines: Document = [
         f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
         f"{count(report.rounds or 0, 'round')} on {report.device_model} ({report.device}), "
-        f"PyTorch {packages.get('torch')}, {report.created}."
+        f"PyTorch {releases}, {report.created}."
     ]
     if not report.complete:
         lines.append("This run is not complete. Each case stands on the rounds that it has.")
+    if report.fleet:
+        return [*lines, f"The median host's score: {with_interval(report.score)}."] if report.score else lines
     return [*lines, *map(_score_sentence, report.scores)]
 
 
@@ -90,12 +95,14 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
 
 
 def _verdict(one: Comparison) -> str:
+    verdict = one.verdict if one.paired else f"{one.verdict} (unpaired)"
     if one.verdict != "unclear":
-        return one.verdict
+        return verdict
     if one.rounds_to_settle is None:
-        return "unclear: too near the 2% margin to settle"
-    amount = "at least" if one.pairs < LEAST_ROUNDS else "about"
-    return f"unclear: needs {amount} {one.rounds_to_settle} rounds"
+        return f"{verdict}: too near the margin to settle"
+    return (
+        f"{verdict}: needs {'at least' if one.ratio.low is None else 'about'} {one.rounds_to_settle} rounds"
+    )
 
 
 def _comparisons(comparisons: Sequence[Comparison]) -> Table:
@@ -109,22 +116,36 @@ def _comparisons(comparisons: Sequence[Comparison]) -> Table:
     return Table(["case", "axis", "value", "against", ">ratio", "95% interval", "verdict"], rows)
 
 
+def _size(data: DataUse) -> str:
+    return f"{data.items:,} images in {data.classes} classes" if data.classes else f"{data.items:,} tokens"
+
+
 def _notes(report: Report) -> list[str]:
-    notes = [
-        f"{one.name} ({one.format}, {one.items:,} items) was read by {', '.join(one.workloads)}."
-        for one in report.data
-    ]
+    notes = [f"{one.name} ({_size(one)}) was read by {', '.join(one.workloads)}." for one in report.data]
     readers = {workload for one in report.data for workload in one.workloads}
     others = list(dict.fromkeys(case.workload for case in report.cases if case.workload not in readers))
     if report.data and others:
         notes.append(f"These kept their generated input: {', '.join(others)}.")
     notes += [one.message + (f" ({names(one.cases)})" if one.cases else "") for one in report.findings]
+    if transports := sorted(
+        {name for case in report.cases if len(set(case.hosts)) > 1 for name in case.transports}
+    ):
+        notes.append(f"Transports of the cases on several hosts: {', '.join(transports)}.")
+    if not all(one.paired for one in report.comparisons):
+        notes.append(f"Unpaired ratios come from different jobs. {CAVEAT}")
+    notes += [f"{one.problem} {one.fix}" for one in report.problems if one.affects_rates]
     if any(case.rate and case.rate.low is None for case in report.cases):
         notes.append(f"Fewer than {LEAST_ROUNDS} rounds give no interval: take such a rate as a first look.")
     return notes
 
 
 def _document(report: Report) -> Document:
+    if report.fleet:
+        return [
+            *_summary(report),
+            *fleet_sections(report, report.fleet),
+            *section("Notes", Items(_notes(report))),
+        ]
     failures = [
         f"{case.id}: {case.status}: {case.reason}"
         + (
@@ -145,6 +166,7 @@ def _document(report: Report) -> Document:
         *section("Cases", _cases(report.cases)),
         *section("Not ok", Items(failures)),
         *section("Comparisons", _comparisons(report.comparisons)),
+        *scaling_sections(report),
         *section(
             "Subscores", Table(["tag", ">score", "95% interval", ""], subscores if report.score else [])
         ),

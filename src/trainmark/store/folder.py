@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import shutil
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from trainmark.errors import UserError
 from trainmark.plan.plan import Plan
 from trainmark.plan.suite import Suite
 from trainmark.store import legs, records, trials
-from trainmark.store.records import FORMAT, Manifest, Run
+from trainmark.store.records import FORMAT, Attempt, Checks, Manifest, Run, Submission, Survey
 
 DEFAULT_PARENT = Path("trainmark-runs")
+GROUP_FILE = "group.json"
 _PACKAGE = Path(__file__).parent.parent
 _BOOTSTRAP = '''"""Starts this copy of trainmark's worker in whatever interpreter runs this file."""
 
@@ -54,10 +56,37 @@ def _new_dated_folder() -> Path:
     return path
 
 
+@contextlib.contextmanager
+def claim(out: Path | None) -> Iterator[tuple[Path, tuple[Path, ...]]]:
+    """A new or empty folder to fill, with the folders that were made for it, innermost first."""
+    wanted = (out.expanduser() if out else DEFAULT_PARENT).absolute()
+    try:
+        made = tuple(folder for folder in (wanted, *wanted.parents) if not folder.exists())
+        if out is None:
+            wanted = _new_dated_folder().absolute()
+            made = (wanted, *made)
+        elif (wanted / "manifest.json").exists() or (wanted / GROUP_FILE).exists():
+            raise UserError(f"{out} already holds a run. Choose another --out, or continue it with --resume.")
+        elif wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir())):
+            raise UserError(f"--out {out} exists and is not an empty folder. Choose another.")
+        wanted.mkdir(parents=True, exist_ok=True)
+        yield wanted, made
+    except OSError as error:
+        raise UserError(
+            f"The run folder {wanted} cannot be written: {error.strerror}. Choose another with --out."
+        ) from error
+
+
+def remove_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
-    made: tuple[Path, ...] = ()  # the folders that creating it made, innermost first
+    made: tuple[Path, ...] = ()
 
     @property
     def code(self) -> Path:
@@ -67,29 +96,17 @@ class RunFolder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def jobs(self) -> Path:
+        return self.path / "jobs"
+
     @classmethod
     def create(cls, out: Path | None, plan: Plan, suite: Suite) -> "RunFolder":
-        wanted = (out.expanduser() if out else DEFAULT_PARENT).absolute()
-        try:
-            made = tuple(folder for folder in (wanted, *wanted.parents) if not folder.exists())
-            if out is None:
-                wanted = _new_dated_folder().absolute()
-                made = (wanted, *made)
-            elif (wanted / "manifest.json").exists():
-                raise UserError(
-                    f"{out} already holds a run. Choose another --out, or continue it with --resume."
-                )
-            elif wanted.exists() and (not wanted.is_dir() or any(wanted.iterdir())):
-                raise UserError(f"--out {out} exists and is not an empty folder. Choose another.")
-            wanted.mkdir(parents=True, exist_ok=True)
-            folder = cls(wanted, made)
+        with claim(out) as (path, made):
+            folder = cls(path, made)
             folder.logs.mkdir()  # of two drivers given the same folder, one fails here
             copy_worker(folder.code)
             folder.write_manifest(Manifest(FORMAT, __version__, legs.now(), plan, suite))
-        except OSError as error:
-            raise UserError(
-                f"The run folder {wanted} cannot be written: {error.strerror}. Choose another with --out."
-            ) from error
         return folder
 
     @classmethod
@@ -97,6 +114,8 @@ class RunFolder:
         path = path.expanduser()
         if os.path.isfile(path / "manifest.json"):
             return cls(path.absolute())
+        if os.path.isfile(path / GROUP_FILE):
+            raise UserError(f"{path} holds the runs of several jobs. Give one of the folders in it.")
         inside = sorted(path.glob("*/manifest.json")) if os.path.isdir(path) else []
         hint = (
             f"Did you mean {inside[-1].parent}?" if inside else "Give the folder that `trainmark run` made."
@@ -106,11 +125,9 @@ class RunFolder:
     def discard(self) -> None:
         """Undo `create`, for a run that turned out to be impossible before any trial."""
         (self.path / "manifest.json").unlink()
-        for name in ("code", "logs", "legs", "cache"):
+        for name in ("code", "logs", "legs", "cache", "jobs", "surveys"):
             shutil.rmtree(self.path / name, ignore_errors=True)
-        for folder in self.made:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        remove_empty(self.made)
 
     def require_own(self) -> None:
         """Resuming executes the folder's code."""
@@ -146,4 +163,30 @@ class RunFolder:
             for case in manifest.setup.cases:
                 found[case.id], bad = trials.read_trials(self.path, case, manifest.setup.timing.rounds)
                 damaged += bad
-        return Run(str(self.path), manifest, legs.read_legs(self.path), found, damaged)
+        return Run(
+            str(self.path),
+            manifest,
+            legs.read_legs(self.path),
+            found,
+            damaged,
+            records.read_numbered(Survey, self.path / "surveys"),
+            records.read_numbered(Checks, self.path / "checks"),
+            records.read_numbered(Attempt, self.path / "attempts"),
+        )
+
+    def add(self, leg: int, record: Survey | Checks) -> None:
+        records.write_numbered(
+            self.path / ("surveys" if isinstance(record, Survey) else "checks"), leg, record
+        )
+
+    def set_aside(self, attempt: Attempt) -> None:
+        """Moves these cases' trials out of the run, so that they run again, and keeps them."""
+        records.write_numbered(self.path / "attempts", attempt.leg, attempt)
+        kept = self.path / "attempts" / f"{attempt.leg:03}"
+        kept.mkdir()
+        for result in attempt.cases:
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / "trials" / result.case).rename(kept / result.case)
+
+    def submissions(self) -> list[Submission]:
+        return records.read_numbered(Submission, self.jobs)

@@ -7,6 +7,7 @@ import os
 import socket
 import time
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -27,11 +28,7 @@ def _path(run: Path, number: int) -> Path:
 
 
 def read_legs(run: Path) -> list[Leg]:
-    found = []
-    for path in sorted((run / "legs").glob("[0-9]*.json")):
-        with contextlib.suppress(OSError, ValueError):
-            found.append(records.read(Leg, path))
-    return found
+    return records.read_numbered(Leg, run / "legs")
 
 
 def is_alive(run: Path, leg: Leg) -> bool:
@@ -48,7 +45,7 @@ def is_alive(run: Path, leg: Leg) -> bool:
 
 
 class OpenLeg:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, allocation: str | None = None) -> None:
         (run / "legs").mkdir(exist_ok=True)
         taken = [int(path.stem) for path in (run / "legs").glob("*.json") if path.stem.isdigit()]
         for other in read_legs(run):
@@ -57,7 +54,14 @@ class OpenLeg:
                     f"Process {other.pid} on {other.host} is working on {run}. Wait for it, or stop it first."
                 )
         number = max(taken, default=0) + 1
-        self.record = Leg(number, now(), socket.gethostname(), os.getpid(), psutil.Process().create_time())
+        self.record = Leg(
+            number,
+            now(),
+            socket.gethostname(),
+            os.getpid(),
+            psutil.Process().create_time(),
+            allocation=allocation,
+        )
         self._path = _path(run, number)
         try:
             with self._path.open("xb") as file:
@@ -66,9 +70,9 @@ class OpenLeg:
             raise UserError(f"Another trainmark has just started on {run}. Wait for it.") from error
         self._beaten = time.monotonic()
 
-    def update(self, record: Leg) -> None:
-        self.record = record
-        records.write(self._path, record)
+    def update(self, **changes: Any) -> None:
+        self.record = dataclasses.replace(self.record, **changes)
+        records.write(self._path, self.record)
 
     def beat(self) -> None:
         if time.monotonic() - self._beaten > _BEAT_SECONDS:
@@ -78,4 +82,4 @@ class OpenLeg:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            self.update(dataclasses.replace(self.record, ended=now()))
+            self.update(ended=now())

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from trainmark.plan.cases import Case, Scoring
 from trainmark.plan.plan import Plan, Timing
+from trainmark.plan.site import JobOptions
 from trainmark.plan.suite import Suite
 from trainmark.worker.facts import Platform
 from trainmark.worker.protocol import Load, Measurement, Source
@@ -30,10 +31,14 @@ class Setup:
     device: str
     device_model: str
     timing: Timing
-    platform: Platform
+    stacks: dict[str, Platform]  # each stack that worked, as its first host showed it
     sources: dict[str, Source]  # by the name that the user gave
     cases: list[Case]
     scorings: list[Scoring]
+
+    @property
+    def platform(self) -> Platform:
+        return next(iter(self.stacks.values()))
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,76 @@ class Leg:
     pid: int
     pid_started: float
     environment: dict[str, str] = field(default_factory=dict)
+    allocation: str | None = None
+    hosts: list[str] = field(default_factory=list)
+    error: str | None = None  # why it refused to run
     ended: str | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every stack on every host, by stack and then by host."""
+
+    platforms: dict[str, dict[str, Platform]] = field(default_factory=dict)
+    unusable: dict[str, dict[str, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    stack: str
+    host: str
+    by_device: dict[str, str]
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    hosts: list[str]
+    bytes_per_second: float | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What --each-host tests beyond speed."""
+
+    fingerprints: list[Fingerprint]
+    links: list[Link]
+
+
+@dataclass(frozen=True)
+class FirstResult:
+    case: str
+    status: str
+    reason: str | None
+    rate: float | None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What --retry-failed set aside."""
+
+    leg: int
+    cases: list[FirstResult]
+    hosts: dict[str, list[str]]  # the faults of each host that was tested again
+
+
+@dataclass(frozen=True)
+class Submission:
+    number: int
+    scheduler: str
+    id: str
+    submitted: str
+    options: JobOptions
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that were submitted together, as one job each, in folders beside this record."""
+
+    format: int
+    runs: dict[str, str | None]  # each folder's partition
+    ranks: list[int]
 
 
 @dataclass(frozen=True)
@@ -67,6 +141,7 @@ class Ending:
     started: str
     seconds: float
     loads: dict[str, Load] = field(default_factory=dict)  # by host
+    transports: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -84,6 +159,18 @@ class Run:
     legs: list[Leg]
     trials: dict[str, list[Trial]]  # by case id, in order of rounds
     damaged: list[str] = field(default_factory=list)
+    surveys: list[Survey] = field(default_factory=list)  # these three are in order of legs
+    checks: list[Checks] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def platforms(self) -> dict[str, dict[str, Platform]]:
+        """By stack and host, each as it was last seen."""
+        latest: dict[str, dict[str, Platform]] = {}
+        for survey in self.surveys:
+            for stack, platforms in survey.platforms.items():
+                latest.setdefault(stack, {}).update(platforms)
+        return latest
 
 
 _adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
@@ -115,3 +202,17 @@ def write(path: Path, record: Any) -> None:
 
 def read(kind: type[T], path: Path) -> T:
     return parse(kind, json.loads(path.read_bytes()))
+
+
+def write_numbered(folder: Path, number: int, record: Any) -> None:
+    folder.mkdir(exist_ok=True)
+    write(folder / f"{number:03}.json", record)
+
+
+def read_numbered(kind: type[T], folder: Path) -> list[T]:
+    """In order. One that is damaged is left out."""
+    found = []
+    for path in sorted(folder.glob("[0-9]*.json")):
+        with contextlib.suppress(OSError, ValueError):
+            found.append(read(kind, path))
+    return found

@@ -43,6 +43,10 @@ def choose_device(asked: str, platform: Platform) -> str:
     return choose_device("cpu", platform)
 
 
+def device_model(platform: Platform, device: str) -> str:
+    return " + ".join(sorted({one.model for one in platform.software.backends[device].devices}))
+
+
 def default_size(device: str) -> str:
     # Apple's GPUs share a laptop's memory, which `full` would exhaust.
     return "small" if device in ("cpu", "mps") else "full"

@@ -1,7 +1,9 @@
 """What differs between two platforms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from trainmark.plan.hosts import fold
 from trainmark.worker.facts import Platform, Software
 
 
@@ -38,3 +40,21 @@ def features(platform: Platform) -> dict[str, str | None]:
         **versions(platform.software),
         **host.environment,
     }
+
+
+def between_hosts(platforms: Mapping[str, Platform]) -> list[str]:
+    """How each group of like hosts departs from the largest."""
+    groups: dict[tuple[tuple[str, str | None], ...], list[str]] = {}
+    for host, platform in platforms.items():
+        models = {
+            device.model for backend in platform.software.backends.values() for device in backend.devices
+        }
+        facts = {"hardware": " + ".join(sorted(models)), **versions(platform.software)}
+        groups.setdefault(tuple(facts.items()), []).append(host)
+    ordered = sorted(groups, key=lambda facts: -len(groups[facts]))
+    return [
+        f"{one.what} is {one.other or 'absent'} on {fold(groups[facts])}, "
+        f"and {one.baseline or 'absent'} elsewhere"
+        for facts in ordered[1:]
+        for one in between(dict(ordered[0]), dict(facts))
+    ]

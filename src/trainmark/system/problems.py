@@ -25,9 +25,10 @@ class Problem:
     severity: str  # "error": no run can start. "warning": some case would fail or be slow.
     problem: str
     fix: str
+    affects_rates: bool = True  # otherwise it shows in a report as a failed or a marked case
 
 
-def _software_problems(platform: Platform) -> Iterator[Problem]:
+def _software_problems(platform: Platform, device: str) -> Iterator[Problem]:
     software = platform.software
     pip = f"{shlex.quote(software.executable)} -m pip install"
     if software.error:
@@ -37,15 +38,18 @@ def _software_problems(platform: Platform) -> Iterator[Problem]:
         return
     for package, users in _NEEDED_BY.items():
         if not software.packages.get(package):
-            yield Problem("warning", f"{package} is missing, which {users} need.", f"Run `{pip} {package}`.")
+            yield Problem(
+                "warning", f"{package} is missing, which {users} need.", f"Run `{pip} {package}`.", False
+            )
     if software.packages.get("torchvision") and not software.classifiers:
         yield Problem(
             "warning",
             "torchvision is installed but does not import, as when it was built for another PyTorch.",
             f"Install the two together: `{pip} --force-reinstall torch torchvision`.",
+            False,
         )
     try:
-        backend = software.backends[choose_device("auto", platform)]
+        backend = software.backends[choose_device(device, platform)]
     except UserError as error:
         problem, _, fix = str(error).rpartition(". ")
         yield Problem("error", f"{problem}.", fix)
@@ -55,6 +59,13 @@ def _software_problems(platform: Platform) -> Iterator[Problem]:
             "warning",
             f"Convolutions would run on {backend.kernels}, far slower than on cuDNN or MIOpen.",
             "Install a PyTorch build that has one of them.",
+        )
+    hidden = any(name.endswith("_VISIBLE_DEVICES") for name in platform.host.environment)
+    if backend.kernels != "CPU" and not hidden and len(backend.devices) < len(platform.host.cards):
+        yield Problem(
+            "warning",
+            f"The driver lists {len(platform.host.cards)} cards, and PyTorch finds {len(backend.devices)}.",
+            "Look for a card that has failed, with nvidia-smi or amd-smi.",
         )
     if len({device.model for device in backend.devices}) > 1:
         yield Problem(
@@ -67,6 +78,7 @@ def _software_problems(platform: Platform) -> Iterator[Problem]:
             "warning",
             "This processor emulates fp16, so wlmfp16 and convnet_fp16 will be slow.",
             "Nothing to mend; the report marks those cases. Do not read them as half-precision speed.",
+            False,
         )
 
 
@@ -98,7 +110,7 @@ def _host_problems(platform: Platform) -> Iterator[Problem]:
     for name in _SLOWING:
         if host.environment.get(name, "0") not in ("", "0"):
             yield Problem("warning", f"{name} is set, which slows training.", "Unset it.")
-    for name in ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE", "NVIDIA_TF32_OVERRIDE"):
+    for name in ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"):
         if host.environment.get(name, "strict").lower() != "strict":
             yield Problem(
                 "warning", f"{name} overrides the precision, which can make cases invalid.", "Unset it."
@@ -112,5 +124,5 @@ def _host_problems(platform: Platform) -> Iterator[Problem]:
             )
 
 
-def find_problems(platform: Platform) -> list[Problem]:
-    return [*_software_problems(platform), *_host_problems(platform)]
+def find_problems(platform: Platform, device: str = "auto") -> list[Problem]:
+    return [*_software_problems(platform, device), *_host_problems(platform)]

@@ -1,11 +1,13 @@
 """The fork server. One runs in each stack on each host, and starts, relays and ends its processes.
 
 Requests:
-    listen {address}       hold a port for the next job's rendezvous; answered by `listening`
+    listen {address, port} hold a port for the next job's rendezvous; answered by `listening`
     start {members}        begin a job; one job runs at a time
+    ping {patience}        end, if no other request comes within so many seconds: the link is cut
     stop {dump}            end the job, after logging where it is if `dump`
-Messages: `ready`, `listening`, every event of a process with its `process` number, its `exit`, and
-`idle` once the job has left nothing behind. When its input closes the agent ends all it started.
+Messages: `hello` at once, `ready`, `listening`, every event of a process with its `process` number, its
+`exit`, `alive` each second of a job, and `idle` once the job has left nothing behind. When its input
+closes the agent ends all that it started.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import select
 import signal
@@ -68,8 +71,11 @@ class Agent:
         self._oom_kills = 0
         self._forks = False
         self._wake_fds = os.pipe()
+        self._patience_seconds = math.inf
+        self._heard = self._spoke = time.monotonic()
 
     def serve(self) -> None:
+        self._send({"event": "hello"})
         processes.adopt_orphans()
         processes.signal_when_parent_dies(signal.SIGTERM)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
@@ -82,7 +88,7 @@ class Agent:
         signal.set_wakeup_fd(self._wake_fds[1], warn_on_full_buffer=False)
         try:
             self._send({"event": "ready", "forks": self._forks})
-            while not self._requests.closed:
+            while not self._requests.closed and time.monotonic() - self._heard < self._patience_seconds:
                 self._turn()
         except BrokenPipeError:
             pass
@@ -92,6 +98,7 @@ class Agent:
 
     def _send(self, message: dict[str, Any]) -> None:
         data = f"\n{MARK}{json.dumps(message)}\n".encode()
+        self._spoke = time.monotonic()
         while data:
             data = data[os.write(self._out, data) :]
 
@@ -105,19 +112,33 @@ class Agent:
             if child.events in ready:
                 self._relay(child)
         self._reap()
-        if self._requests in ready:
+        if self._children and time.monotonic() - self._spoke >= 1:
+            self._send({"event": "alive"})
+        if select.select([self._requests], [], [], 0)[0]:
+            self._heard = time.monotonic()
             for request in self._requests.read():
-                handlers: dict[str, Any] = {"listen": self._listen, "start": self._start, "stop": self._stop}
-                handlers[request.pop("request")](**request)
+                getattr(self, f"_{request.pop('request')}")(**request)
 
     def _relay(self, child: _Child) -> None:
         for event in child.events.read():
-            if event.get("phase") == "timing" and self._load:
+            if event.get("phase") == "checking" and self._load:
                 self._load.sample_devices()
             self._send({**event, "process": child.process})
 
-    def _listen(self, address: str) -> None:
-        self._listener = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
+    def _ping(self, patience: float) -> None:
+        self._patience_seconds = patience
+
+    def _listen(self, address: str, port: int) -> None:
+        try:
+            if self._listener:
+                self._listener.close()
+            self._listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+        except OSError as error:
+            self._listener = None
+            self._send(
+                {"event": "listening", "error": f"cannot listen on {address}:{port}: {error.strerror}"}
+            )
+            return
         self._send({"event": "listening", "port": self._listener.getsockname()[1]})
 
     def _start(self, members: list[dict[str, Any]]) -> None:
@@ -159,7 +180,7 @@ class Agent:
         os.dup2(log, 2)
         os.environ.update(member.get("environment", {}))
         arguments = member["arguments"]
-        if member["task"] == "trial":
+        if "rendezvous" in arguments:
             listener = self._listener.detach() if self._listener else None
             if listener is not None and member["process"] != 0:
                 os.close(listener)

@@ -11,6 +11,7 @@ class Interface:
     address: str | None
     up: bool
     bits_per_second: int | None
+    netmask: str | None = None
 
 
 @dataclass(frozen=True)

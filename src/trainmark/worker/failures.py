@@ -8,7 +8,16 @@ import sys
 
 from .protocol import BadInputError, UnsupportedError
 
-_PACKAGES = {"PIL": "pillow", "ale_py": "ale-py", "pygame": "pygame-ce", "cv2": "opencv-python"}
+_PACKAGES = {
+    "PIL": "pillow",
+    "ale_py": "ale-py",
+    "pygame": "pygame-ce",
+    "cv2": "opencv-python",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+    "skimage": "scikit-image",
+}
+_NAMED_ALIKE = ("torch", "torchvision", "numpy", "gymnasium", "minigrid")
 _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",
@@ -20,7 +29,11 @@ _OUT_OF_MEMORY = (
     "std::bad_alloc",
     "_STATUS_ALLOC_FAILED",
 )
-_SHARED_MEMORY = ("unable to allocate shared memory", "/dev/shm", "out of shared memory")
+_SHARED_MEMORY = (
+    "unable to allocate shared memory",
+    "creating shared memory segment",
+    "out of shared memory",
+)
 
 
 def install_command(*packages: str) -> str:
@@ -37,6 +50,11 @@ def classify(error: BaseException) -> tuple[str, str]:
     if isinstance(error, BadInputError):
         return "bad input", " ".join(lines)
     if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+        if error.name not in (*_PACKAGES, *_NAMED_ALIKE):  # a package's name need not be its module's
+            return (
+                "failed",
+                f"the module {error.name} is missing; install its package with `{install_command('...')}`",
+            )
         package = _PACKAGES.get(error.name, error.name)
         return "failed", f"the package {package} is missing; install it with `{install_command(package)}`"
     if any(sign in str(error) for sign in _SHARED_MEMORY):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import math
+import numbers
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Callable, Protocol
 
-from .protocol import Spec, Window
+from .protocol import BadInputError, Spec, Window
 
 # A loss scale that still overflows after this many steps will not come right.
 MOST_STEPS_TO_SETTLE = 64
@@ -101,9 +102,18 @@ class Loop:
     def count_steps(self, spec: Spec, warm_up: WarmUp) -> int:
         least = 1 if self.is_rollout else 2
         if spec.steps is not None:
-            return max(spec.steps, least)
+            return math.ceil(max(spec.steps, least) / self.period) * self.period
         periods = round(spec.window_seconds / (max(warm_up.step_seconds, 1e-7) * self.period))
         return max(periods, math.ceil(least / self.period)) * self.period
+
+    def pace(self, steps: int) -> float:
+        """The seconds that a step takes, over about this many."""
+        steps = max(1, steps // self.period) * self.period
+        self._rest()
+        start = self.clock()
+        self.run(steps)
+        self._rest()
+        return (self.clock() - start) / steps
 
     def measure(self, steps: int, warm_up: WarmUp) -> Window:
         engine = self.engine
@@ -122,13 +132,17 @@ class Loop:
         closed, seconds = engine.mark(), self.clock() - start
 
         engine.synchronize()
-        drift = None
+        items, drift = first_items + second_items, None
+        if not isinstance(items, numbers.Integral):
+            raise BadInputError(
+                f"step() must return the number of items as an int, but they add up to {items}"
+            )
         if first_items and second_items:
             first_rate = first_items / engine.seconds_between(opened, middle)
             drift = second_items / engine.seconds_between(middle, closed) / first_rate - 1
         return Window(
             steps=steps,
-            items=int(first_items + second_items),
+            items=int(items),
             seconds=seconds,
             wait_seconds=self.feed.take_wait_seconds(),
             drift=drift,

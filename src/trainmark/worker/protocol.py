@@ -78,6 +78,7 @@ class Seat:
     device_index: int = 0  # among the devices that the stack sees
     cpus: list[int] = field(default_factory=list)
     threads: int = 1
+    cores: int = 1  # for input, which OMP_NUM_THREADS does not limit
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,9 @@ class Rendezvous:
 @dataclass(frozen=True)
 class Member:
     process: int
-    host: str
+    host: str  # as the user named it
     device: str
+    hostname: str  # as it names itself
 
 
 @dataclass(frozen=True)
@@ -108,12 +110,11 @@ class Window:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """FLOPs of the watched step, by the type and by the place of their operands."""
+    """FLOPs of a watched step, by the type and by the place of their operands."""
 
     by_precision: dict[str, int]
     by_device: dict[str, int]
     flags: dict[str, str]  # what the backends do with fp32 operands
-    flags_after: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,12 @@ class Measurement:
     cpus: list[int]
     build_seconds: float
     window: Window
-    arithmetic: Arithmetic
+    arithmetic: list[Arithmetic]  # of a step before the window, and of one after
     parts: list[PartEvidence]
     emulated: bool
     applied: dict[str, Any]
     details: dict[str, Any]
+    solo_step_seconds: float | None = None  # of a rank's step when it exchanges nothing
     images_read: int = 0
     images_skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
@@ -158,6 +160,18 @@ class Load:
     other_cpu_share: float | None = None
     throttled: dict[str, list[str]] = field(default_factory=dict)  # by device id
     device_processes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """The digest of one seeded computation, for each device of a host by its id."""
+
+    by_device: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    bytes_per_second: float
 
 
 @dataclass(frozen=True)

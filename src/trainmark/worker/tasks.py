@@ -13,7 +13,7 @@ import traceback
 from typing import Any, Callable, NoReturn
 
 from . import failures
-from .protocol import Rendezvous, Seat, Spec
+from .protocol import BadInputError, Rendezvous, Seat, Source, Spec
 
 Emit = Callable[..., None]
 
@@ -42,8 +42,31 @@ def _generate(emit: Emit, size: str, cache: str, threads: int) -> Any:
     return generate(size, cache, threads)
 
 
+def _adopt(emit: Emit, source: dict[str, Any], cache: str) -> Any:
+    """Data that another host prepared, prepared again only if its cache is not shared with this one."""
+    given = Source(**source)
+    if not os.path.exists(given.path):
+        raise BadInputError(
+            f"{given.path} is not visible here; it must be on a file system that the hosts share"
+        )
+    return given if os.path.exists(given.prepared) else _prepare(emit, given.path, cache)
+
+
+def _fingerprint(emit: Emit, device: str) -> Any:
+    from .frameworks.pytorch.acceptance import fingerprints
+
+    return fingerprints(device)
+
+
+def _allreduce(emit: Emit, spec: dict[str, Any], seat: dict[str, Any], rendezvous: Any, listener: Any) -> Any:
+    from .frameworks.pytorch.acceptance import allreduce
+
+    emit("phase", phase="meeting")
+    return allreduce(Spec.from_json(spec), Seat(**seat), Rendezvous(**rendezvous), listener)
+
+
 def _trial(
-    emit: Emit, spec: dict[str, Any], seat: dict[str, Any], listener: Any, rendezvous: Any = None
+    emit: Emit, spec: dict[str, Any], seat: dict[str, Any], rendezvous: Any = None, listener: Any = None
 ) -> Any:
     place = Seat(**seat)
     if place.cpus and hasattr(os, "sched_setaffinity"):
@@ -58,6 +81,9 @@ TASKS: dict[str, Callable[..., Any]] = {
     "describe": _describe,
     "prepare": _prepare,
     "generate": _generate,
+    "adopt": _adopt,
+    "fingerprint": _fingerprint,
+    "allreduce": _allreduce,
     "trial": _trial,
 }
 

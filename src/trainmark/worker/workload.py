@@ -94,7 +94,7 @@ class Workload:
         self.size = spec.size
         self.batch = spec.batch
         self.device = device
-        self.threads = seat.threads
+        self.cores = seat.cores
         self.seed = spec.seed + 10_000 * (seat.process + 1)  # for input: it differs between ranks
         self.details: dict[str, Any] = {}  # recorded with the evidence
         self.opened_data = False
@@ -142,7 +142,7 @@ class Workload:
             channels=channels or source.channels,
             shard=(self._seat.process, self._spec.processes),
             seed=self._spec.seed,
-            threads=self.threads,
+            threads=self.cores,
         )
         self.details.update(side_pixels=images.side, channels=images.channels, classes=images.classes)
         return images

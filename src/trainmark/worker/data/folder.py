@@ -15,6 +15,7 @@ from . import cache
 from .pictures import DECODING_ERRORS, is_grey, open_picture
 
 _SAMPLES = 200
+_SPLITS = {"train", "val", "valid", "validation", "test"}
 _ENDINGS = {
     ".jpg",
     ".jpeg",
@@ -85,6 +86,9 @@ def prepare(root: Path, cache_folder: Path) -> Source | None:
         if any(entry.is_file() and _is_image(entry) for entry in entries):
             raise BadInputError(f"--data {root} holds images but no classes. Put them in a folder per class.")
         return None
+    folders = {entry.name.lower(): entry.path for entry in entries if entry.is_dir()}
+    if "train" in folders and folders.keys() <= _SPLITS:
+        raise BadInputError(f"--data {root} holds splits, not classes. Give {folders['train']}.")
     paths = [path for members in classes for path in members]
     prefix = len(os.fsencode(os.path.join(root, "")))
     names = [os.fsencode(path)[prefix:] for path in paths]

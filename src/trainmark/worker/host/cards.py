@@ -10,6 +10,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..facts import Card
@@ -44,7 +45,7 @@ def finish_query(query: subprocess.Popen[str] | None, columns: int, seconds: flo
         query.kill()
         return []
     rows = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
-    return [row for row in rows if len(row) == columns] if query.returncode == 0 else []
+    return [row for row in rows if len(row) == columns]  # it lists the rest even when a card is lost
 
 
 def _number(text: str) -> float | None:
@@ -101,7 +102,17 @@ def _can_open(node: Path) -> bool:
     return True
 
 
-def accelerator_signs() -> list[str]:
+def _has_driverless_card() -> bool:
+    """An NVIDIA compute card whose kernel module did not load, as after an upgrade, has no device file."""
+    return any(
+        files.read(card / "vendor") == "0x10de"
+        and files.read(card / "class").startswith("0x0302")
+        and not (card / "driver").exists()
+        for card in files.path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def accelerator_signs(found: Sequence[Card] = ()) -> list[str]:
     """Why this job should have an accelerator. Entries of the variables are opaque: never parsed."""
     visible = {name: os.environ[name].strip() for name in _VISIBLE if name in os.environ}
     if visible and all(value in _NONE for value in visible.values()):
@@ -112,4 +123,5 @@ def accelerator_signs() -> list[str]:
         signs.remove("SLURM_GPUS_ON_NODE=0")
     nodes = [node for node in sorted(files.path("/dev").glob("nvidia[0-9]*")) if _can_open(node)]
     signs += [f"/dev/{node.name} exists" for node in nodes[:1]]
-    return signs + [f"an {vendor} compute card is installed" for vendor, _ in _other_cards()[:1]]
+    signs += ["an NVIDIA card has no driver"] if _has_driverless_card() else []
+    return signs + [f"its driver lists a {card.model}" for card in found[:1]]

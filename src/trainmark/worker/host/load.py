@@ -53,7 +53,7 @@ class LoadWatch:
         self._device_processes: dict[str, int] = {}
 
     def sample_devices(self) -> None:
-        """Ask once, as the window opens on warm devices. The answer is read after the trial."""
+        """Ask once, just after the window, while the trial keeps its devices busy with untimed steps."""
         self._queries = self._queries or [
             cards.start_query("--query-gpu=uuid,clocks_throttle_reasons.active"),
             cards.start_query("--query-compute-apps=gpu_uuid,pid"),

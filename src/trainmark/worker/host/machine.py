@@ -23,7 +23,7 @@ _ENVIRONMENT = re.compile(
     r"|NVIDIA_TF32_OVERRIDE|HSA_\w+|FI_PROVIDER|UCX_(TLS|NET_DEVICES)|LD_PRELOAD|LOADEDMODULES|PYTHONPATH"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|URL|PROXY")
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
 def environment() -> dict[str, str]:
@@ -77,10 +77,10 @@ def cpu_model() -> str:
     return platform.machine()
 
 
-def _address(interface: str) -> str | None:
+def _address(interface: str, request: int = _SIOCGIFADDR) -> str | None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-            answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+            answer = fcntl.ioctl(handle, request, struct.pack("256s", interface.encode()))
             return socket.inet_ntoa(answer[20:24])
     return "127.0.0.1" if interface == "lo0" else None
 
@@ -92,7 +92,8 @@ def interfaces() -> list[Interface]:
             megabits = files.read_number(f"/sys/class/net/{name}/speed")
             address = _address(name)
             up = address is not None or files.read(f"/sys/class/net/{name}/operstate") == "up"
-            found.append(Interface(name, address, up, megabits * 10**6 if megabits else None))
+            speed = megabits * 10**6 if megabits else None
+            found.append(Interface(name, address, up, speed, _address(name, _SIOCGIFNETMASK)))
     return found
 
 
@@ -101,6 +102,7 @@ def read_host() -> Host:
     shared = files.path("/dev/shm")
     release = re.search(r'^PRETTY_NAME="?([^"\n]+)', files.read("/etc/os-release"), re.MULTILINE)
     kernel = f"{platform.system()} {platform.release()}"
+    found = cards.read_cards()
     return Host(
         name=socket.gethostname(),
         system=f"{release[1]}, {kernel}" if release else kernel,
@@ -113,7 +115,7 @@ def read_host() -> Host:
         shared_memory_bytes=shutil.disk_usage(shared).total if shared.is_dir() else None,
         interfaces=interfaces(),
         rdma_devices=sorted(entry.name for entry in files.path("/sys/class/infiniband").glob("*")),
-        cards=cards.read_cards(),
-        accelerator_signs=cards.accelerator_signs(),
+        cards=found,
+        accelerator_signs=cards.accelerator_signs(found),
         environment=environment(),
     )

@@ -38,7 +38,7 @@ class Pong(Workload):
         self.games = AtariVectorEnv(
             "pong",
             self.batch,
-            num_threads=min(self.threads, self.batch),
+            num_threads=min(self.cores, self.batch),
             autoreset_mode=AutoresetMode.SAME_STEP,
         )
         model = ActorCritic(int(self.games.single_action_space.n), width)

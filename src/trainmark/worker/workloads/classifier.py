@@ -33,6 +33,7 @@ def _take_channels(model: nn.Module, channels: int) -> None:
 
 
 class Classifier(PhotoWorkload):
+    classifies = True
     resident_batches = 1
 
     def build(self) -> None:

@@ -11,6 +11,8 @@ from .inputs import PhotoWorkload
 
 
 class Convnet(PhotoWorkload):
+    classifies = True
+
     def build(self) -> None:
         side, width = self.pick(full=(224, 64), small=(48, 8), tiny=(32, 2))
         self.use_images(side, channels=3, classes=1000)

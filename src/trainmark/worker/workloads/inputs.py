@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.images import Images
+from ..protocol import BadInputError
 from ..workload import Workload
 
 
@@ -34,6 +35,7 @@ class ImageWorkload(Workload):
     """Trains on `--data` if there is any, else on generated images that stay on the device."""
 
     channels_last = True
+    classifies: ClassVar[bool] = False
     resident_batches: ClassVar[int] = 8
     # Pixels reach `step` as (value / 255 - mean) / spread, by colour for an RGB image.
     mean: ClassVar[tuple[float, ...]] = (0.0,)
@@ -57,6 +59,8 @@ class ImageWorkload(Workload):
         )
         if self.images:
             side, channels, classes = self.images.side, self.images.channels, self.images.classes
+        if self.classifies and classes < 2:
+            raise BadInputError("its data has one class, and a classifier needs at least two")
         self.side, self.channels, self.classes = side, channels, classes
         self.details.update(side_pixels=side, channels=channels, classes=classes)
         mean, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (self.mean, self.spread))

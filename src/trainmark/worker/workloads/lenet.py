@@ -10,6 +10,7 @@ from .inputs import ImageWorkload
 
 
 class LeNet(ImageWorkload):
+    classifies = True
     mean, spread = (0.5,), (0.5,)
 
     def build(self) -> None:

@@ -20,5 +20,6 @@ class Regression(Workload):
     def step(self, batch: None, trainer: Trainer) -> int:
         features = torch.randn(self.batch, 1, device=self.device) ** self.powers
         target = (features * self.coefficients).sum(1, keepdim=True) + 1
+        target += 0.01 * torch.randn_like(target)  # an exact fit would leave the weights standing still
         trainer.update(self.model, F.smooth_l1_loss(self.model(features), target))
         return self.batch

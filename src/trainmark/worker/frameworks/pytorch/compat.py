@@ -76,6 +76,8 @@ def device_uuid(properties: Any) -> str | None:
 
 def set_tf32(allowed: bool) -> None:
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)  # some containers force TF32 with it
+    if os.environ.get("NVIDIA_TF32_OVERRIDE", "0") != "0":
+        del os.environ["NVIDIA_TF32_OVERRIDE"]  # and some job scripts with this
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     torch.backends.cudnn.allow_tf32 = allowed
 

@@ -63,7 +63,7 @@ class Learner:
         self._note_scale()
         self._copy_losses = False
         self._untimed_updates = 0
-        self._first_checksum = "" if device.type == "meta" else checksum(self.weights)
+        self._first_checksum = ""
 
     def update(self, loss: Tensor) -> None:
         self.losses.append(loss.detach().clone() if self._copy_losses else loss.detach())
@@ -109,6 +109,7 @@ class Learner:
 
     def open_window(self) -> None:
         self._untimed_updates = len(self.losses)
+        self._first_checksum = checksum(self.weights)
         if self._scaler is not None:
             state = self._scaler.state_dict()
             self._scaler.load_state_dict({**state, "scale": state["scale"] / _SCALE_HEADROOM})

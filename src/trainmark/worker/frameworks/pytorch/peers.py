@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ...protocol import Rendezvous, Seat, Spec, UnsupportedError
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
-_MESSAGE_BYTES = 512
+_MESSAGE_BYTES = 1024
 
 
 class Alone:

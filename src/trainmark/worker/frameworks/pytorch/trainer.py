@@ -35,6 +35,13 @@ def _place(module: nn.Module, device: torch.device, channels_last: bool) -> None
                 layer.to(memory_format=torch.channels_last)
 
 
+def bypass_cudnn(layer: nn.Module) -> None:
+    """Autocast runs cuDNN's recurrent layers in fp16 even when asked for bf16. PyTorch's cells obey."""
+    enabled = torch.backends.cudnn.enabled
+    layer.register_forward_pre_hook(lambda *_: setattr(torch.backends.cudnn, "enabled", False))
+    layer.register_forward_hook(lambda *_: setattr(torch.backends.cudnn, "enabled", enabled))
+
+
 class TorchTrainer(devices.Clock):
     def __init__(self, workload: Workload, spec: Spec) -> None:
         super().__init__(workload.device)
@@ -62,7 +69,14 @@ class TorchTrainer(devices.Clock):
             "fused_optimizer": any(one.optimizer.defaults.get("fused") for one in self.learners.values()),
             "loss_scaling": spec.precision == "fp16",
         }
-        has_lstm = any(isinstance(layer, nn.LSTM) for module in modules for layer in module.modules())
+        recurrent = [
+            layer for module in modules for layer in module.modules() if isinstance(layer, nn.RNNBase)
+        ]
+        if self.device.type == "cuda" and spec.precision == "bf16":
+            for layer in recurrent:
+                bypass_cudnn(layer)
+                self.applied["cudnn_recurrent"] = False
+        has_lstm = any(isinstance(layer, nn.LSTM) for layer in recurrent)
         if self.device.type == "cpu" and self._half_type and has_lstm:
             # oneDNN trains no LSTM in fp16, and one in bf16 only where the processor has that type.
             works = spec.precision == "bf16" and compat.cpu_has_native("bf16")
@@ -75,12 +89,20 @@ class TorchTrainer(devices.Clock):
         return torch.autocast(self.device.type, self._half_type, cache_enabled=False)
 
     def update(self, part: Part, loss: Tensor) -> None:
+        learner = self.learners.get(part)
+        if learner is None:
+            raise BadInputError("trainer.update() takes a Part that build() set as an attribute, and a loss")
         if self._half_type is None:
-            self.learners[part].update(loss)
+            learner.update(loss)
         else:
             self._set_autocast(False)
-            self.learners[part].update(loss)
+            learner.update(loss)
             self._set_autocast(True)
+
+    def stop_exchanging(self) -> None:
+        self._wrappers = [part.wrapped for part in self.learners]  # taking one apart can need its peers
+        for part in self.learners:
+            part.wrapped = part.module
 
     def scaler_settled(self) -> bool:
         return all(learner.scaler_settled() for learner in self.learners.values())

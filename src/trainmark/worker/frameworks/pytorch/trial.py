@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import json
 import numbers
 import random
 import socket
@@ -46,14 +47,16 @@ def assemble(
     return workload, trainer, feed
 
 
-def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Watch:
+def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Arithmetic:
     with trainer.stepping(), Watch(workload.device) as watch:
         items = workload.step(batch, trainer)
     if not isinstance(items, numbers.Integral) or isinstance(items, bool) or items <= 0:
         raise BadInputError(f"step() must return the number of items as a positive int, not {items!r:.40}")
     for learner in trainer.learners.values():
         learner.release_loss_buffers()
-    return watch
+    own = {str(workload.device): devices.identify(workload.device).id}
+    by_device = {own.get(name, name): flops for name, flops in watch.by_device.items()}
+    return Arithmetic(dict(watch.by_precision), by_device, devices.fp32_modes(workload.device))
 
 
 def run_trial(
@@ -62,7 +65,7 @@ def run_trial(
     device = devices.make(spec.device, seat.device_index)
     applied = devices.configure(device, spec.precision, seat.threads)
     identity = devices.identify(device)
-    me = Member(seat.process, socket.gethostname(), identity.id)
+    me = Member(seat.process, seat.host, identity.id, socket.gethostname())
 
     emit("phase", phase="meeting")
     peers = Group(spec, seat, device, rendezvous, listener) if rendezvous else Alone()
@@ -74,8 +77,7 @@ def run_trial(
     build_seconds = time.perf_counter() - start
 
     emit("phase", phase="verifying")
-    flags = devices.fp32_modes(device)
-    watch = watch_step(workload, trainer, next(feed.batches))
+    arithmetic = [watch_step(workload, trainer, next(feed.batches))]
 
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
@@ -87,10 +89,18 @@ def run_trial(
 
     emit("phase", phase="checking")
     parts = [learner.evidence() for learner in trainer.learners.values()]
+    arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
+    solo_step_seconds = None
+    if spec.ranks > 1 and parts:
+        # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
+        trainer.stop_exchanging()
+        peers.gather(None)
+        solo_step_seconds = loop.pace(window.steps // 5)
+    elif device.type == "cuda":
+        loop.pace(window.steps // 20)  # the agent is asking the driver whether it is throttled
     peers.gather(None)  # nobody leaves while another still needs the group
     images = feed.source if isinstance(feed, StreamedFeed) else None
     tally = images.tally if isinstance(images, Images) else Tally()
-    by_device = {(me.device if name == str(device) else name): n for name, n in watch.by_device.items()}
     return Measurement(
         member=me,
         members=members,
@@ -99,11 +109,12 @@ def run_trial(
         cpus=allowed_cpus(),
         build_seconds=build_seconds,
         window=window,
-        arithmetic=Arithmetic(dict(watch.by_precision), by_device, flags, devices.fp32_modes(device)),
+        arithmetic=arithmetic,
         parts=parts,
         emulated=bool(parts) and devices.support(device, spec.precision) == "emulated",
         applied={**applied, **trainer.applied, "backend": peers.backend},
-        details=workload.details,
+        details=json.loads(json.dumps(workload.details, default=str), parse_constant=lambda name: None),
+        solo_step_seconds=solo_step_seconds,
         images_read=tally.read,
         images_skipped=tally.skipped,
         unreadable=sorted(tally.unreadable)[:20],

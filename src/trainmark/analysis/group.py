@@ -1,0 +1,67 @@
+"""One report for runs that were submitted together. Ratios across their jobs are not paired."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from trainmark.analysis.comparisons import compare_cases
+from trainmark.analysis.findings import Finding
+from trainmark.analysis.report import Report, make_report
+from trainmark.analysis.results import CaseResult
+from trainmark.analysis.scaling import find_scaling
+from trainmark.plan.cases import Case, Value, case_id
+from trainmark.store.records import Group, Run
+
+replace = dataclasses.replace
+
+
+def _moved(result: CaseResult, case: Case, job: str) -> CaseResult:
+    rounds = [replace(one, folder=f"{job}/{one.folder}") for one in result.rounds]
+    return replace(
+        result, id=case.id, axes=case.axes, job=job, rounds=rounds, log=result.log and f"{job}/{result.log}"
+    )
+
+
+def make_group_report(path: str, group: Group, runs: Sequence[Run]) -> Report:
+    partitions = list(dict.fromkeys(group.runs.values()))
+    reports = [make_report(run) for run in runs]
+    cases, results, findings, scores = [], {}, [], []
+    for (job, partition), run, report in zip(group.runs.items(), runs, reports, strict=True):
+        place: dict[str, Value] = {"partition": str(partition)} if len(partitions) > 1 else {}
+        if run.manifest.setup is None:
+            findings.append(Finding("pending", f"The job for {job} has no results yet."))
+            continue
+        ids = {}
+        for case, result in zip(run.manifest.setup.cases, report.cases, strict=True):
+            axes = replace(case.axes, partition=partition)
+            varied = {**case.varied, **({"ranks": axes.ranks} if len(group.ranks) > 1 else {}), **place}
+            ids[case.id] = case_id(case.workload, axes)
+            cases.append(replace(case, id=ids[case.id], axes=axes, varied=varied))
+            results[ids[case.id]] = _moved(result, cases[-1], job)
+        findings += [replace(one, cases=[ids[name] for name in one.cases]) for one in report.findings]
+        ranks = run.manifest.plan.ranks
+        place.update({"ranks": ranks[0]} if len(ranks) == 1 < len(group.ranks) else {})
+        scores += [replace(entry, axes={**entry.axes, **place}) for entry in report.scores]
+    if len(group.ranks) > 1:  # the baseline is the first value that the user gave, whichever job had it
+        cases.sort(
+            key=lambda case: (partitions.index(case.axes.partition), group.ranks.index(case.axes.ranks))
+        )
+    begun = [report for report in reports if report.platform]
+    if len({report.size for report in begun}) > 1:
+        findings.append(
+            Finding("sizes", "The jobs ran at different sizes, which are not compared. Give --size.")
+        )
+    first = (begun or reports)[0]
+    return replace(
+        first,
+        run=path,
+        complete=all(report.complete for report in reports),
+        device_model=" and ".join(dict.fromkeys(str(report.device_model) for report in begun)) or None,
+        score=reports[0].score,
+        partial_score=reports[0].partial_score,
+        scores=scores,
+        cases=[results[case.id] for case in cases],
+        comparisons=compare_cases(cases, results),
+        scaling=find_scaling(cases, results),
+        findings=[one for index, one in enumerate(findings) if one not in findings[:index]],
+        legs=[leg for report in reports for leg in report.legs],
+    )

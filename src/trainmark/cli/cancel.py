@@ -1,0 +1,14 @@
+from trainmark.cli.output import Format
+from trainmark.cli.status import Submitted, status
+
+
+def cancel(run: Submitted, format_name: Format = "text") -> None:
+    """Cancel a run's batch jobs. Its trials are kept."""
+    from trainmark.launch import batch
+    from trainmark.store.group import open_runs
+
+    for folder in open_runs(run):
+        folder.require_own()  # the ids in another's folder could be those of this user's own jobs
+        for submission in folder.submissions():
+            batch.cancel(submission)
+    status(run, format_name)

@@ -1,0 +1,90 @@
+"""Where a command runs: its hosts, how to reach them, and until when."""
+
+import os
+import shutil
+import socket
+from dataclasses import dataclass
+
+from trainmark.errors import UserError
+from trainmark.plan.hosts import HostEntry
+from trainmark.plan.plan import DEFAULT_TIMEOUT_SECONDS, Plan
+from trainmark.plan.site import Site, Stack, load_site
+from trainmark.schedulers import find_allocation
+from trainmark.schedulers.base import Allocation
+
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOCAL_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    site: Site
+    stacks: dict[str, Stack]
+    hosts: list[HostEntry]
+    launcher: str
+    interface: str | None
+    rendezvous: str | None
+    allocation: Allocation | None
+    timeout_seconds: float
+
+    @property
+    def names(self) -> list[str]:
+        return [host.name for host in self.hosts]
+
+    @property
+    def patience_seconds(self) -> int:
+        """How long a host may be silent before it counts as cut off."""
+        return int(min(60, max(5, self.timeout_seconds / 2)))
+
+    def deadline(self) -> float | None:
+        stated = os.environ.get("TRAINMARK_DEADLINE", "").strip()
+        if stated and not stated.isdecimal():
+            raise UserError(
+                f"TRAINMARK_DEADLINE={stated} is not a time. Give seconds since 1970, as `date +%s` does."
+            )
+        ends = [float(stated) if stated else None, self.allocation and self.allocation.end()]
+        return min((end for end in ends if end), default=None)
+
+
+def _is_this_host(name: str) -> bool:
+    own = socket.gethostname().lower()
+    return name.lower() in ("localhost", "127.0.0.1", own, own.partition(".")[0]) or name.lower().startswith(
+        f"{own}."
+    )
+
+
+def find_cluster(plan: Plan, *, hosts_are_old: bool = False) -> Cluster:
+    """`hosts_are_old`: the plan's hosts are those of an earlier start, so an allocation's replace them."""
+    for name in _TASK_COUNTS:
+        if os.environ.get(name, "1") not in ("", "1"):
+            raise UserError(
+                f"trainmark was started as one of several tasks ({name}={os.environ[name]}). "
+                "Start it once, without srun or mpirun: it launches its own ranks."
+            )
+    site, allocation = load_site(plan.site), find_allocation()
+    # A scheduler's node file has a line for each core, which says nothing of ranks.
+    allocated = [HostEntry(name) for name in allocation.hosts] if allocation else []
+    asked = [] if hosts_are_old and allocated else plan.hosts
+    hosts = asked or allocated or site.hosts or [HostEntry(socket.gethostname())]
+    only_here = len(hosts) == 1 and _is_this_host(hosts[0].name)
+    usual = site.launcher or (allocation.launcher if allocation else "ssh")
+    launcher = plan.launcher or ("local" if only_here else usual)
+    if launcher == "local" and not only_here:
+        raise UserError("--launcher local reaches no other host. Choose ssh, srun, mpirun or oarsh.")
+    if launcher != "local" and not shutil.which(launcher):
+        raise UserError(
+            f"The launcher {launcher} is not on the PATH. Install it, or choose another with --launcher."
+        )
+    if launcher in ("srun", "oarsh") and not (allocation and allocation.launcher == launcher):
+        raise UserError(
+            f"The launcher {launcher} works only inside a job. Use `trainmark submit`, or --launcher ssh."
+        )
+    return Cluster(
+        site=site,
+        stacks=site.choose_stacks(plan.stack),
+        hosts=hosts,
+        launcher=launcher,
+        interface=plan.interface or site.interface,
+        rendezvous=plan.rendezvous or site.rendezvous,
+        allocation=allocation,
+        timeout_seconds=plan.timeout or DEFAULT_TIMEOUT_SECONDS,
+    )

@@ -1,0 +1,73 @@
+"""Ways of starting one agent on one host, with its standard input and output piped to the driver."""
+
+import os
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+# The script comes first on standard input, so no user's text passes through a login shell or shows in `ps`.
+_SHELL = ["bash", "-c", 'IFS= read -r -d "" script; eval "$script"']
+# A job's shape for each task, which must not narrow a step that has the whole node.
+_PER_TASK = (
+    *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK"),
+    *("SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND", "SLURM_CPU_BIND"),
+    *("SLURM_LABELIO", "SLURM_UNBUFFEREDIO", "SLURM_DISTRIBUTION", "SLURM_HINT"),
+)
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    carries_environment: bool = True
+
+
+Launcher = Callable[[str, Sequence[str], int], Launch]
+
+
+def _local(host: str, options: Sequence[str], patience: int) -> Launch:
+    return Launch(_SHELL)
+
+
+def _remote_shell(program: str) -> Launcher:
+    def launch(host: str, options: Sequence[str], patience: int) -> Launch:
+        # The site's options come first, since ssh takes the first value that it is given.
+        own = ["-T", "-x", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={patience}"]
+        return Launch(
+            [program, *options, *own, host, f"exec {shlex.join(_SHELL)}"], carries_environment=False
+        )
+
+    return launch
+
+
+def _srun(host: str, options: Sequence[str], patience: int) -> Launch:
+    own = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--whole", "--cpu-bind=none"]
+    own += ["--mpi=none", "--export=ALL", "--job-name=trainmark"]
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_PER_TASK) and name != "SLURM_GPUS"
+    }
+    return Launch(["srun", *own, *options, *_SHELL], environment)
+
+
+def _mpirun(host: str, options: Sequence[str], patience: int) -> Launch:
+    usual = {"SLURM_OVERLAP": "1"}  # each mpirun starts its own daemons
+    if os.getuid() == 0:
+        usual.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    if "OAR_JOB_ID" in os.environ:
+        usual.update(
+            OMPI_MCA_plm_rsh_agent="oarsh", PRTE_MCA_plm_ssh_agent="oarsh", HYDRA_LAUNCHER_EXEC="oarsh"
+        )
+    # Open MPI would bind the agent, and so every rank, to one core.
+    command = ["mpirun", *options, "-n", "1", "-host", host, "--bind-to", "none", *_SHELL]
+    return Launch(command, {**usual, **os.environ}, carries_environment=False)
+
+
+LAUNCHERS: dict[str, Launcher] = {
+    "local": _local,
+    "ssh": _remote_shell("ssh"),
+    "oarsh": _remote_shell("oarsh"),
+    "srun": _srun,
+    "mpirun": _mpirun,
+}

@@ -1,0 +1,80 @@
+"""A job of ranks: where they meet, and what carried their traffic."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainmark.launch.fleet import Fleet
+from trainmark.launch.jobs import Job, Meeting, Process
+from trainmark.system.network import choose_interfaces
+from trainmark.worker.protocol import Seat, Spec
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_NCCL_PATH = re.compile(r"NCCL INFO .*? via (NET/[A-Za-z][\w ]*?|P2P|SHM)(?=[/\s]*(?:/|$))", re.MULTILINE)
+_NCCL_NETWORK = re.compile(r"NCCL INFO Using network (\S.*?)\s*$", re.MULTILINE)
+_MOST_LOG_BYTES = 1 << 22
+
+
+def _arrange(fleet: Fleet, stack: str, seats: Sequence[Seat]) -> tuple[Meeting, dict[str, dict[str, str]]]:
+    """Raises NoNetworkError. The variables are by host."""
+    cluster = fleet.workshop.cluster
+    hosts = {seat.host: fleet.platforms[stack, seat.host].host for seat in seats}
+    first = seats[0].host
+    if len(hosts) == 1:
+        return Meeting("127.0.0.1", "127.0.0.1"), {first: {"GLOO_SOCKET_IFNAME": _LOOPBACK}}
+    chosen = choose_interfaces(hosts, cluster.interface)
+    variables = {
+        name: {
+            variable: value
+            for variable, value in (("GLOO_SOCKET_IFNAME", one.name), ("NCCL_SOCKET_IFNAME", f"={one.name}"))
+            if cluster.interface or variable not in hosts[name].environment
+        }
+        for name, one in chosen.items()
+    }
+    if cluster.rendezvous and first == cluster.names[0]:
+        address, _, port = cluster.rendezvous.partition(":")
+        return Meeting(address, "0.0.0.0", int(port or 0)), variables
+    return Meeting(str(chosen[first].address), str(chosen[first].address)), variables
+
+
+def make_job(
+    fleet: Fleet,
+    stack: str,
+    task: str,
+    seats: Sequence[Seat],
+    spec_on: Callable[[str], Spec],
+    log_of: Callable[[int], Path],
+    on_event: Callable[[int, dict[str, Any]], None] = lambda process, event: None,
+) -> Job:
+    meeting, variables = _arrange(fleet, stack, seats)
+    processes = []
+    for seat in seats:
+        spec, environment = spec_on(seat.host), dict(variables[seat.host])
+        if spec.device == "cuda" and spec.ranks > 1:  # NCCL tells its choice of transport only in its log
+            level = fleet.platforms[stack, seat.host].host.environment.get("NCCL_DEBUG", "").upper()
+            environment.update({} if level in ("INFO", "TRACE") else {"NCCL_DEBUG": "INFO"})
+        arguments = {"spec": dataclasses.asdict(spec), "seat": dataclasses.asdict(seat)}
+        processes.append(
+            Process(
+                fleet.workshop.agents[stack, seat.host], task, arguments, log_of(seat.process), environment
+            )
+        )
+    return Job(processes, spec.timeout_seconds, meeting if len(seats) > 1 else None, on_event)
+
+
+def nccl_transports(logs: Sequence[Path], hosts: int) -> list[str]:
+    """Such as P2P, SHM, NET/IB and NET/Socket."""
+    found: set[str] = set()
+    for log in logs:
+        try:
+            with log.open(errors="replace") as file:
+                text = file.read(_MOST_LOG_BYTES)
+        except OSError:
+            continue
+        found.update(_NCCL_PATH.findall(text))
+        if hosts > 1:
+            found.update(f"NET/{name}" for name in _NCCL_NETWORK.findall(text))
+    return sorted(found)

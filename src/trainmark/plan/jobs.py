@@ -1,0 +1,79 @@
+"""Divides a plan into batch jobs and estimates them, on a login node that need not have a framework."""
+
+import math
+from dataclasses import dataclass
+
+from trainmark.errors import UserError
+from trainmark.plan import cases, catalog, order, selection
+from trainmark.plan.placement import Node
+from trainmark.plan.plan import Plan, timing
+from trainmark.plan.site import JobOptions, format_time
+from trainmark.plan.suite import Suite
+from trainmark.worker.protocol import Description
+
+_START_UP_SECONDS = 60.0
+_CPU_CORES = 2  # enough for the cases of `scaling`
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One job."""
+
+    name: str
+    plan: Plan
+    options: JobOptions
+    trials: int
+    seconds: float
+
+
+def assumed_size(plan: Plan) -> str:
+    return plan.size or ("small" if plan.device in ("cpu", "mps") else "full")
+
+
+def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float]:
+    """Trials that run one after another, and their seconds."""
+    size, count = assumed_size(plan), 0
+    entries = {
+        name: one.model_copy(update={"data": None}) for name, one in selection.select(plan, suite).items()
+    }
+    nodes = [Node("", devices or _CPU_CORES)]
+    for one in selection.define(entries, suite, catalog.known_classifiers(), lambda path: Description()):
+        found = cases.expand(
+            [one], plan.model_copy(update={"data": []}), size, "cuda" if devices else "cpu", nodes, {}
+        )
+        count += len(found) * (len(plan.data) if plan.data and one.definition.reads else 1)
+    times = timing(plan, size)
+    return count * times.rounds, _START_UP_SECONDS + count * times.rounds * order.expected_seconds(
+        times, size
+    )
+
+
+def _by_nodes(plan: Plan, job: JobOptions, split: bool) -> dict[int, Plan]:
+    per_node = plan.ranks_per_node or job.gpus_per_node
+    if not split:
+        needed = math.ceil(max(plan.ranks, default=1) / per_node) if per_node and not plan.each_host else 1
+        return {job.nodes or needed: plan}
+    if not (per_node and plan.ranks) or plan.each_host:
+        raise UserError("--split needs --ranks with --gpus-per-node or --ranks-per-node, and no --each-host.")
+    grouped: dict[int, list[int]] = {}
+    for ranks in plan.ranks:
+        grouped.setdefault(math.ceil(ranks / per_node), []).append(ranks)
+    if job.nodes and max(grouped) > job.nodes:
+        raise UserError(f"{max(plan.ranks)} ranks need {max(grouped)} nodes, more than --nodes {job.nodes}.")
+    # As in one job, a rank gets the same cores at every count, and one rank runs alone.
+    same = {"ranks_per_node": per_node, "copies": 1 if len(plan.ranks) > 1 else plan.copies}
+    return {nodes: plan.model_copy(update={**same, "ranks": ranks}) for nodes, ranks in grouped.items()}
+
+
+def divide(plan: Plan, suite: Suite, job: JobOptions, split: bool) -> list[Piece]:
+    if plan.each_host and len(job.partition) > 1:
+        raise UserError("--each-host judges like hosts against each other. Submit each partition on its own.")
+    pieces = []
+    for partition in [[name] for name in job.partition] or [[]]:
+        for nodes, own in _by_nodes(plan, job, split).items():
+            trials, seconds = _estimate(own, suite, job.gpus_per_node)
+            time = job.time or format_time(300 * math.ceil(1.5 * seconds / 300 + 1))
+            name = "-".join([*map(cases.slug, partition), f"{nodes}n"])
+            options = job.model_copy(update={"nodes": nodes, "time": time, "partition": partition})
+            pieces.append(Piece(name, own, options, trials, seconds))
+    return pieces

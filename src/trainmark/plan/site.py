@@ -1,0 +1,131 @@
+"""A site file: all that is particular to one cluster."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
+
+from trainmark.errors import UserError, suggest
+from trainmark.plan import files
+from trainmark.plan.hosts import Hosts
+from trainmark.plan.plan import Axis, Plan
+from trainmark.plan.values import Count, FilePath, Launcher, Line, Meeting, Word
+
+DEFAULT_STACK = "default"
+SCHEDULERS = ("slurm", "oar", "pbs")
+
+
+def _path_or_name(text: str, info: ValidationInfo) -> str:
+    """A bare word is looked up on the host, and an address such as docker://image is no path."""
+    return files.absolute(text, info) if os.sep in text and "://" not in text else text
+
+
+def _image(text: str, info: ValidationInfo) -> str:
+    return text if "://" in text else files.absolute(text, info)
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise ValueError(f"'{name}' is not the name of a variable.")
+    return name
+
+
+def _seconds(value: Any) -> Any:
+    """Forms such as 30 and 1:30 are refused: Slurm and OAR read them in different units."""
+    text = str(value).strip().lower()
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if amount := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", text):
+        return round(float(amount[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[amount[2][0]])
+    raise ValueError(f"'{value}' is not a clear length of time. Write 01:30:00, 2-00:00:00, 90m or 2h.")
+
+
+def format_time(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def _time(value: Any) -> str:
+    seconds = _seconds(value)
+    if seconds < 1:
+        raise ValueError("the time must be above zero.")
+    return format_time(seconds)
+
+
+Program = Annotated[Line, AfterValidator(_path_or_name)]
+Command = Annotated[list[str], BeforeValidator(_words)]
+Lines = Annotated[list[str], BeforeValidator(files.as_list)]
+Scheduler = Annotated[str, files.one_of(SCHEDULERS)]
+
+
+class Stack(files.Table):
+    python: Program | None = None
+    conda: Program | None = None
+    modules: Annotated[list[Line], BeforeValidator(_words)] = []
+    apptainer: Annotated[Line, AfterValidator(_image)] | None = None
+    apptainer_options: Command = []
+    prefix: Command = []
+    environment: dict[Annotated[str, AfterValidator(_variable)], str] = {}
+    setup: Lines = []
+
+    @property
+    def is_drivers_own(self) -> bool:
+        """With only variables of its own, a stack is the driver's interpreter and environment."""
+        return not (self.python or self.conda or self.modules or self.apptainer or self.prefix or self.setup)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "Stack":
+        if self.conda and (self.python or self.apptainer):
+            raise ValueError("`conda` names the interpreter already. Remove `python` or `apptainer`.")
+        return self
+
+
+class JobOptions(files.Table):
+    nodes: Count | None = None
+    time: Annotated[str, BeforeValidator(_time)] | None = None
+    gpus_per_node: Count | None = None
+    cores_per_node: Count | None = None
+    account: Line | None = None
+    partition: Axis[Line] = []
+    properties: Line | None = None
+    job_type: Axis[Line] = []
+    directive: Annotated[list[Line], BeforeValidator(files.as_list)] = []
+    exclusive: bool = True
+    python: Program | None = None
+    setup: Lines = []
+
+    @property
+    def seconds(self) -> int | None:
+        return _seconds(self.time) if self.time else None
+
+
+class Site(files.Table):
+    scheduler: Scheduler | None = None
+    launcher: Launcher | None = None
+    launcher_options: Command = []
+    hosts: Hosts = []
+    interface: Word | None = None
+    rendezvous: Meeting | None = None
+    cache: FilePath | None = None
+    job: JobOptions = Field(default_factory=JobOptions)
+    defaults: Plan = Field(default_factory=Plan)
+    stacks: Annotated[dict[str, Stack], BeforeValidator(files.lower_keys)] = {}
+
+    def choose_stacks(self, names: list[str]) -> dict[str, Stack]:
+        known = {DEFAULT_STACK: Stack(), **self.stacks}
+        for name in names:
+            if name not in known:
+                hint = "" if self.stacks else " Stacks are defined in a site file, given with --site."
+                raise UserError(f"--stack: there is no stack '{name}'.{suggest(name, known)}{hint}")
+        return {name: known[name] for name in names or [DEFAULT_STACK]}
+
+
+def load_site(path: str | None) -> Site:
+    return files.load(Site, Path(path), "site") if path else Site()

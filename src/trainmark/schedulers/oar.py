@@ -1,0 +1,87 @@
+"""OAR."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from trainmark.errors import UserError
+from trainmark.plan.hosts import read_host_file
+from trainmark.plan.site import JobOptions
+from trainmark.schedulers import base
+from trainmark.schedulers.base import Allocation, JobState
+
+PROGRAM = "oarsub"
+CARRIES_ENVIRONMENT = False
+
+_STATES = {
+    **dict.fromkeys(("Waiting", "Hold", "toLaunch", "toAckReservation", "Launching"), "pending"),
+    **dict.fromkeys(("Running", "Suspended", "Resuming", "Finishing", "toError"), "running"),
+    **dict.fromkeys(("Terminated", "Error"), "ended"),
+}
+
+
+def _options(job: JobOptions) -> list[list[str]]:
+    # A whole node is exclusive. Without that, ask for the part of it that was named.
+    part = f"/gpu={job.gpus_per_node}" if job.gpus_per_node else f"/core={job.cores_per_node or 1}"
+    options = [
+        ["-n", "trainmark"],
+        ["-l", f"/nodes={job.nodes}{'' if job.exclusive else part},walltime={job.time}"],
+        ["--checkpoint", str(base.warning_seconds(job))],
+        ["-O", "/dev/null"],
+        ["-E", "/dev/null"],
+    ]
+    named = (("--project", job.account), ("-q", job.partition and job.partition[0]), ("-p", job.properties))
+    options += [[flag, value] for flag, value in named if value]
+    try:
+        return [*options, *(["-t", kind] for kind in job.job_type), *map(shlex.split, job.directive)]
+    except ValueError as error:
+        raise UserError(f"--directive: {error}. Check its quotes.") from error
+
+
+def directives(job: JobOptions) -> list[str]:
+    return [f"#OAR {shlex.join(option)}" for option in _options(job)]
+
+
+def submit(script: Path, job: JobOptions) -> str:
+    # As arguments, since `oarsub -S` cannot read a script whose path has a space. OAR passes the
+    # working directory and the command through more than one shell, so the path goes as octal escapes.
+    escaped = "".join(f"\\{byte:03o}" for byte in os.fsencode(script))
+    plain = re.fullmatch(r"[\w./-]+", str(script), re.ASCII)
+    command = str(script) if plain else f"exec \"$(printf '{escaped}')\""
+    answer = base.call([PROGRAM, *(word for option in _options(job) for word in option), command], Path("/"))
+    found = re.search(r"^OAR_JOB_ID=(\d+)$", answer.output, re.MULTILINE)  # a refusal prints a negative one
+    if not (answer.ok and found):
+        raise base.refusal("OAR", answer)
+    return found[1]
+
+
+def status(job_id: str) -> JobState:
+    answer = base.call(["oarstat", "--full", "--job", job_id])
+    fields = dict(re.findall(r"^\s+(\w+) = *(.*)$", answer.output, re.MULTILINE))
+    if "state" not in fields:
+        return JobState("ended", "no longer known to OAR") if answer.ok else JobState("unknown", answer.said)
+    name, message = fields["state"].strip(), fields.get("message", "").strip()
+    state = _STATES.get(name, "unknown")
+    # Once a job is scheduled, its message is only a summary of what it asked for.
+    detail = f"{name} ({message})" if message and not message.startswith("R=") else name
+    return JobState(state, detail)
+
+
+def cancel(job_id: str) -> None:
+    base.cancel_with("oardel", job_id)
+
+
+def allocation(environment: Mapping[str, str]) -> Allocation | None:
+    job_id, nodes = environment.get("OAR_JOB_ID"), environment.get("OAR_NODEFILE")
+    if not (job_id and nodes):
+        return None
+
+    def end() -> float | None:
+        walltime = environment.get("OAR_JOB_WALLTIME_SECONDS", "")
+        return (
+            os.path.getmtime(nodes) + int(walltime) if walltime.isdecimal() else None
+        )  # written at the start
+
+    return Allocation(f"oar {job_id}", [host.name for host in read_host_file(Path(nodes))], "oarsh", end)

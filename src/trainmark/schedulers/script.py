@@ -1,0 +1,37 @@
+"""The job script. It only runs the driver on a run folder, which holds the plan."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from trainmark.plan.site import JobOptions
+from trainmark.schedulers.base import Scheduler
+from trainmark.worker.host.machine import environment
+
+_CARRIED = ("PATH", "LD_LIBRARY_PATH", "MODULEPATH", "TRAINMARK_CACHE", "XDG_CACHE_HOME")
+
+
+def job_script(scheduler: Scheduler, job: JobOptions, run: Path, log: Path, options: list[str]) -> str:
+    lines = [
+        "#!/bin/bash",
+        *scheduler.directives(job),
+        "",
+        f"exec >>{shlex.quote(str(log))} 2>&1",
+        "# The scheduler's warning can come at once. Until trainmark listens for it, the deadline stands in.",
+        "trap '' USR1 USR2",
+        f"export TRAINMARK_DEADLINE=$(($(date +%s) + {job.seconds}))",
+    ]
+    if not scheduler.CARRIES_ENVIRONMENT:
+        variables = {**environment(), **{name: os.environ[name] for name in _CARRIED if name in os.environ}}
+        lines += [
+            f"export {name}={shlex.quote(value)}"
+            for name, value in variables.items()
+            if "VISIBLE" not in name
+        ]
+    for line in job.setup:
+        lines.append(
+            f"eval {shlex.quote(line)} || {{ echo {shlex.quote(f'set-up failed: {line}')}; exit 2; }}"
+        )
+    command = [job.python or sys.executable, "-m", "trainmark", "run", "--resume", str(run), *options]
+    return "\n".join([*lines, f"exec {shlex.join(command)}", ""])

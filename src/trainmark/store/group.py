@@ -1,0 +1,25 @@
+"""A folder of runs that were submitted together, one for each job."""
+
+import os
+from pathlib import Path
+
+from trainmark.errors import UserError
+from trainmark.store import records
+from trainmark.store.folder import GROUP_FILE, RunFolder
+from trainmark.store.records import Group
+
+
+def read_group(path: Path) -> Group | None:
+    file = path.expanduser() / GROUP_FILE
+    if not os.path.isfile(file):
+        return None
+    try:
+        return records.read(Group, file)
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} is damaged or unreadable. Give one of the folders beside it.") from error
+
+
+def open_runs(path: Path) -> list[RunFolder]:
+    """The runs of a group, or the one run that is there."""
+    group = read_group(path)
+    return [RunFolder.open(path / name) for name in group.runs] if group else [RunFolder.open(path)]
