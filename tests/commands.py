@@ -16,7 +16,7 @@ TRAINMARK = [sys.executable, "-m", "trainmark"]
 TINY = ["--size", "tiny", "--device", "cpu"]
 
 _WORKLOAD = """
-import os, signal, subprocess, sys, time
+import os, signal, socket, subprocess, sys, time
 import torch
 from torch import nn
 from trainmark.api import SGD, Part, Workload
@@ -60,9 +60,9 @@ def trainmark(*arguments, env=None, cwd=None, prefix=()):
     return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
 
 
-def start(*arguments, prefix=()):
+def start(*arguments, prefix=(), cwd=None):
     command = [*prefix, *TRAINMARK, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, cwd=cwd)
 
 
 def run_json(*arguments, code=0, **options):

@@ -41,25 +41,26 @@ def _load_findings(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
                 yield "throttled", f"The clocks of {device} were throttled ({', '.join(reasons)})."
 
 
-def _waited_for(trial: Trial) -> int | None:
+def _waited_for(trial: Trial, share: float) -> int | None:
     """The rank that is clearly the slowest when each goes at its own pace."""
     paces = [one.solo_step_seconds for one in trial.measurements if one.solo_step_seconds]
     if len(paces) < 2:
         return None
     *others, slowest = sorted(paces)
-    return paces.index(slowest) if slowest > (1 + STRAGGLING_SHARE) * statistics.median(others) else None
+    return paces.index(slowest) if slowest > (1 + share) * statistics.median(others) else None
 
 
 def _rank_findings(
     result: CaseResult, trials: Sequence[Trial], rdma_hosts: set[str]
 ) -> Iterator[tuple[str, str]]:
-    rank, rounds = collections.Counter(map(_waited_for, trials)).most_common(1)[0]
+    share = STRAGGLING_SHARE if len(trials) >= 3 else 1.0  # a pace is taken over few steps
+    rank, rounds = collections.Counter(_waited_for(trial, share) for trial in trials).most_common(1)[0]
     if rank is not None and rounds > 2 * len(trials) / 3:
         member = trials[-1].measurements[rank].member
         yield (
             "straggler",
             f"The other ranks wait for rank {rank} on {member.host} ({member.device}), "
-            f"whose own step is over {STRAGGLING_SHARE:.0%} slower.",
+            f"whose own step is over {share:.0%} slower.",
         )
     hosts = set(result.hosts)
     if len(hosts) > 1 and hosts <= rdma_hosts and any(name.endswith("/Socket") for name in result.transports):

@@ -29,7 +29,7 @@ def _tail(log: Path, offset: int = 0) -> list[str]:
     try:
         with log.open("rb") as file:
             file.seek(max(offset, log.stat().st_size - 8192))
-            lines = file.read().decode(errors="replace").splitlines()
+            lines = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace")).splitlines()
     except OSError:
         return []
     return [line.strip()[:300] for line in lines if re.search(r"\w", line)]

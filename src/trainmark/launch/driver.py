@@ -96,6 +96,10 @@ def continue_run(
                 _work(folder, workshop, leg, retry, progress)
         except OSError as error:
             raise StoppedError(f"Stopped, as the run folder cannot be written: {error}") from error
-        except UserError as error:
-            leg.update(error=str(error))
+        except StoppedError:
+            raise
+        except Exception as error:  # for `submit --wait`, which sees only the folder
+            leg.update(
+                error=str(error) if isinstance(error, UserError) else f"The driver crashed: {error!r}."
+            )
             raise

@@ -56,7 +56,8 @@ def fold(names: Iterable[str]) -> str:
     """A list that `--hosts`, Slurm and pdsh all take."""
     names = list(names)
     plain = [name for name in names if re.fullmatch(r"[A-Za-z][\w-]*", name)]
-    folded = NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP, fold_axis=[-1])
+    folded = NodeSet.fromlist(plain, resolver=RESOLVER_NOGROUP)
+    folded.fold_axis = [-1]  # Slurm expands only the last range of a name in some releases
     return ",".join(filter(None, [str(folded), *sorted(set(names) - set(plain))]))
 
 

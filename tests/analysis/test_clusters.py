@@ -1,0 +1,127 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from runs import platform, write_run
+
+from trainmark.analysis.group import make_group_report
+from trainmark.analysis.report import make_report
+from trainmark.analysis.scaling import pays_up_to
+from trainmark.present.report import REPORT
+from trainmark.store.records import Checks, Fingerprint, Group
+from trainmark.worker.facts import Card
+
+RATES = {1: 100, 2: 190, 4: 300, 8: 330}
+
+
+@pytest.mark.parametrize(("options", "mode"), [({}, "weak"), ({"global_batch": 64}, "strong")])
+def test_scaling_matches_a_hand_calculation(tmp_path, options, mode):
+    folder = write_run(
+        tmp_path, lambda case, n: n * RATES[case.axes.ranks], workloads="wlm", ranks="4,1,2,8", **options
+    )
+    report = make_report(folder.read())
+    [scaling] = report.scaling
+    assert (scaling.mode, scaling.pays_up_to) == (mode, 4)
+    assert [point.rate_per_rank.value for point in scaling.points] == pytest.approx([500, 475, 375, 206.25])
+    assert [point.speedup.value for point in scaling.points] == pytest.approx([1, 1.9, 3, 3.3])
+    assert vars(scaling.points[2].efficiency) == pytest.approx({"value": 0.75, "low": 0.75, "high": 0.75})
+    assert "stop paying beyond 4" in REPORT.render(report, "text")
+
+
+def test_one_bad_count_is_not_where_scaling_ends():
+    assert pays_up_to({1: 1, 2: 1.2, 4: 3.6}) is None
+
+
+def test_ratios_across_jobs_are_unpaired(tmp_path):
+    jobs = {f"{name}{ranks}": (name, ranks) for name in "ab" for ranks in (1, 2)}
+    runs = [
+        write_run(
+            tmp_path / job,
+            lambda case, n, f=(1 + (name == "b")): f * RATES[case.axes.ranks] + n,
+            workloads="wlm",
+            ranks=ranks,
+        ).read()
+        for job, (name, ranks) in jobs.items()
+    ]
+    report = make_group_report("", Group(1, {job: name for job, (name, _) in jobs.items()}, [2, 1]), runs)
+    assert [(one.axis, one.baseline, one.paired, one.verdict) for one in report.comparisons] == [
+        *[("ranks", 2, False, "slower")] * 2,
+        *[("partition", "a", False, "faster")] * 2,
+    ]
+    assert report.comparisons[2].ratio.value == pytest.approx(385 / 195)
+    assert [scaling.axes for scaling in report.scaling] == [{"partition": "a"}, {"partition": "b"}]
+
+
+def node(gpus=4, **odd):
+    cards = [
+        Card("Card", f"GPU-{n}", pcie_width=16, power_limit_watts=400, ecc_errors=0) for n in range(gpus)
+    ]
+    return platform(gpus=gpus, cards=[dataclasses.replace(cards[0], **odd), *cards[1:]])
+
+
+def fleet_report(tmp_path, machines, outcome, digests=None, hosts=40):
+    options = {"workloads": "wlm", "each_host": True, "hosts": f"n[1-{hosts}]"}
+    folder = write_run(tmp_path, outcome, {None: node(), **machines}, **options)
+    prints = [
+        Fingerprint("default", f"n{n}", {"GPU-0": "good", "GPU-1": (digests or {}).get(f"n{n}", "good")})
+        for n in range(1, hosts + 1)
+    ]
+    folder.add(1, Checks(prints, []))
+    return make_report(folder.read())
+
+
+def test_a_noisy_healthy_fleet_raises_nothing(tmp_path):
+    chance = np.random.default_rng(0)
+    report = fleet_report(tmp_path, {}, lambda case, n: chance.normal(100, 5, 4).tolist())
+    assert (report.fleet.bad_hosts, report.passed, report.comparisons) == ("", True, [])
+
+
+def test_odd_hosts_and_devices_are_named_with_their_ids(tmp_path):
+    machines = {
+        "n3": node(pcie_width=8),
+        "n4": node(power_limit_watts=250),
+        "n5": node(ecc_errors=2),
+        "n6": node(3),
+    }
+    outcomes = {"n1": [80] * 4, "n2": [100, 100, 70, 100], "n6": "unsupported"}
+    report = fleet_report(
+        tmp_path, machines, lambda case, n: outcomes.get(case.axes.host, [100] * 4), {"n9": "bad"}
+    )
+    faults = {host.name: "; ".join(host.faults) for host in report.fleet.hosts}
+    assert (report.fleet.bad_hosts, report.passed) == ("n[1-6,9]", False)
+    for host, words in {
+        "n1": "wlm runs at 80%",
+        "n2": "(GPU-2) runs at 70%",
+        "n3": "GPU-0 has a PCIe width of x8",
+        "n4": "GPU-0 has a power limit of 250 W",
+        "n5": "GPU-0 has 2 uncorrected ECC errors",
+        "n6": "3 devices (GPU-0, GPU-1, GPU-2), and the fleet 4",
+        "n9": "GPU-1 gives the fingerprint bad",
+    }.items():
+        assert words in faults[host]
+    assert {case.axes.copies for case in report.cases} == {4}
+
+
+def test_sockets_are_a_warning_only_between_hosts_that_have_rdma(tmp_path):
+    def kinds(name, rdma):
+        folder = write_run(
+            tmp_path / name,
+            lambda case, n: 1,
+            platform(rdma_devices=rdma),
+            workloads="wlm",
+            ranks=2,
+            hosts="a,b",
+            rounds=1,
+        )
+        run = folder.read()
+        [[trial]] = run.trials.values()
+        trial.ending.transports.append("NET/Socket")
+        for index, host in enumerate("ab"):
+            one = trial.measurements[index]
+            trial.measurements[index] = dataclasses.replace(
+                one, member=dataclasses.replace(one.member, host=host)
+            )
+        return [finding.kind for finding in make_report(run).findings]
+
+    assert "sockets" in kinds("with", ["mlx5_0"])
+    assert "sockets" not in kinds("without", [])

@@ -1,0 +1,144 @@
+import json
+import time
+
+import pytest
+import torch
+from commands import TINY, by_workload, processes_naming, wait_for, write_workload
+
+pytestmark = pytest.mark.cluster
+
+TWO = [*TINY, "--hosts", "n2,n1", "--ranks", 2, "--rounds", 1]
+# Each rank takes its share of the same twelve rows, and saves its weights after five steps.
+SHARDED = """
+def build(self):
+    super().build()
+    torch.save(self.model.module.state_dict(), f"{__file__}.start{self.rank}")
+
+def batches(self):
+    rows = torch.randn(12, 16, generator=torch.Generator().manual_seed(1))
+    return [rows.split(self.batch)[self.rank]]
+
+def loss(self, batch):
+    if self.steps == 6:
+        torch.save(self.model.module.state_dict(), f"{__file__}.end{self.rank}")
+    return super().loss(batch)
+"""
+
+
+@pytest.mark.parametrize("launcher", ["ssh", "mpirun"])
+def test_replicas_equal_one_process_on_the_joined_batch(bed, folder, launcher):
+    (folder / "hosts").write_text("n2 slots=1  # first\n  n1:2")
+    options = ["--hosts", folder / "hosts", "--ranks", 3, "--global-batch", 12, "--steps", 8, "--rounds", 1]
+    workload = write_workload(folder, "sharded", SHARDED)
+    [case] = bed.json("run", workload, *TINY, *options, "--launcher", launcher, "--out", folder / "run")[
+        "cases"
+    ]
+    assert case["hosts"] == ["n2", "n1", "n1"]
+    assert [one["hostname"] for one in case["evidence"]["distributed"]["members"]] == case["hosts"]
+    assert (case["axes"]["batch"], case["transports"]) == (4, ["Gloo/Socket"])
+
+    model = torch.nn.Linear(16, 16)
+    model.load_state_dict(torch.load(f"{workload}.start0"))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(5):
+        optimizer.zero_grad()
+        (
+            model(torch.randn(12, 16, generator=torch.Generator().manual_seed(1))) - 1
+        ).square().mean().backward()
+        optimizer.step()
+    for rank in range(3):
+        torch.testing.assert_close(torch.load(f"{workload}.end{rank}"), model.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_scaling_over_hosts_names_the_rank_that_is_waited_for(bed, folder):
+    slow = "def loss(self, x): time.sleep(0.01 + 0.03 * self.rank); return super().loss(x)"
+    options = [
+        "--hosts",
+        "n[1-2]",
+        "--ranks",
+        "1,2,4096",
+        "--rounds",
+        3,
+        "--steps",
+        10,
+        "--interface",
+        "eth0",
+    ]
+    options += ["--rendezvous", "n1:29411", "--out", folder / "run"]
+    report = bed.json("run", write_workload(folder, "slow", slow), "convnet", *TINY, *options, code=1)
+    assert [case["status"] for case in report["cases"]] == ["ok", "ok", "unsupported"] * 2
+    assert [point["hosts"] for point in report["scaling"][0]["points"]] == [1, 2]
+    stragglers = [one for one in report["findings"] if one["kind"] == "straggler"]
+    assert any(
+        "rank 1 on n2" in one["message"] and "slow-tiny-b8-fp32-r2" in one["cases"] for one in stragglers
+    )
+
+
+def test_a_rank_that_dies_or_never_arrives_is_named(bed, folder):
+    faults = {
+        "dies": "def loss(self, x): return os.abort() if self.rank and self.steps > 2 else super().loss(x)",
+        "raises": "def loss(self, x): return super().loss(x) + 1 / (1 - self.rank)",
+        "healthy": "pass",
+    }
+    files = [write_workload(folder, name, changes) for name, changes in faults.items()]
+    cases = by_workload(bed.json("run", *files, *TWO, "--out", folder / "a", code=1))
+    assert cases["dies"]["reason"].startswith("rank 1 on n1: it was killed by SIGABRT")
+    assert cases["raises"]["reason"].startswith("rank 1 on n1: ZeroDivisionError")
+    assert cases["healthy"]["status"] == "ok"
+
+    (folder / "sitecustomize.py").write_text(
+        "import os, socket, time\n"
+        "if socket.gethostname() == 'n1':\n"
+        "    os.sched_setaffinity = lambda *_: time.sleep(600)\n"
+    )
+    options = ["--timeout", 10, "--out", folder / "b"]
+    [case] = bed.json("run", "toy_reg", *TWO, *options, code=1, env={"PYTHONPATH": str(folder)})["cases"]
+    assert (case["status"], "rank 1 on n1 did not finish starting" in case["reason"]) == ("timeout", True)
+
+
+def test_an_unreachable_host_fails_only_the_cases_that_need_it(bed, folder):
+    options = ["--hosts", "n1,nowhere", "--ranks", "1,2", "--rounds", 1, "--out", folder / "run"]
+    one, two = bed.json("run", "toy_reg", *TINY, *options, code=1)["cases"]
+    assert (one["status"], two["status"]) == ("ok", "failed")
+    assert two["reason"].startswith("nowhere: ssh: Could not resolve")
+
+
+def test_a_cut_link_ends_the_trial_on_both_sides_within_the_time_out(bed, folder):
+    options = ["--steps", 10**8, "--timeout", 30, "--format", "json", "--out", folder / "run"]
+    driver = bed.start("run", "toy_reg", *TWO, *options)
+    wait_for(
+        lambda: any("timing" in log.read_text() for log in (folder / "run").glob("trials/*/*/rank1.jsonl"))
+    )
+    bed.do("link", "n1", "down")
+    try:
+        cut = time.monotonic()
+        [case] = json.loads(driver.communicate(timeout=120)[0])["cases"]
+        wait_for(lambda: not processes_naming(folder / "run"), seconds=cut + 30 - time.monotonic())
+    finally:
+        bed.do("link", "n1", "up")
+    assert case["status"] == "failed"
+    assert case["reason"].startswith("n1: it has been silent")
+
+
+def test_killing_the_driver_leaves_nothing_on_any_host(bed, folder):
+    driver = bed.start("run", "toy_reg", *TWO, "--seconds", 300, "--out", folder / "run")
+    wait_for(
+        lambda: any("timing" in log.read_text() for log in (folder / "run").glob("trials/*/*/rank1.jsonl"))
+    )
+    [leg] = (folder / "run" / "legs").iterdir()
+    bed.do("on", "head", "kill", "-9", json.loads(leg.read_text())["pid"])
+    driver.communicate(timeout=60)
+    wait_for(lambda: not processes_naming(folder / "run"), seconds=20)
+
+
+def test_a_folder_that_is_not_shared_or_a_missing_interface_is_refused_before_any_trial(bed, folder):
+    done = bed.trainmark("run", "toy_reg", *TWO, "--interface", "ib0", "--out", folder / "run", code=2)
+    assert "no interface ib0" in done.stderr
+    bed.do("on", "n1", "mount", "-t", "tmpfs", "none", folder)
+    try:
+        done = bed.trainmark("run", "toy_reg", *TWO, "--out", folder / "run", code=2)
+    finally:
+        bed.do("on", "n1", "umount", folder)
+    assert "n1: " in done.stderr
+    assert "a file system that the hosts share" in done.stderr
+    assert not (folder / "run").exists()

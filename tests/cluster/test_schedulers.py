@@ -1,0 +1,156 @@
+import json
+import sys
+
+import pytest
+from commands import TINY, TRAINMARK, wait_for, write_workload
+
+pytestmark = pytest.mark.cluster
+
+TWO = [*TINY, "--nodes", 2, "--ranks", 2]
+SLURM, OAR = ["--scheduler", "slurm"], ["--scheduler", "oar"]
+
+
+def has_a_trial(run):
+    return lambda: any(run.glob("trials/*/*/ending.json"))
+
+
+def state(bed, run, **options):
+    return bed.json("status", run, **options)["jobs"][-1]
+
+
+def test_slurm_runs_two_nodes_and_returns_the_runs_exit_code(bed, folder):
+    crashes = write_workload(folder, "crashes", "def build(self): raise KeyError")
+    options = ["--quick", "--wait", "--gpus-per-node", 2, "--out", folder / "run"]
+    report = bed.json("submit", "lenet", crashes, *SLURM, *TWO, *options, code=1)
+    assert [case["status"] for case in report["cases"]] == ["ok", "failed"]
+    assert len(set(report["cases"][0]["hosts"])) == 2
+    assert report["platform"]["host"]["environment"]["CUDA_VISIBLE_DEVICES"] == "0,1"
+    job = state(bed, folder / "run")
+    assert (job["state"], job["complete"]) == ("ended", True)
+    assert "OverSubscribe=NO" in bed.do("on", "head", "scontrol", "show", "job", job["id"])
+    assert f"{job['id']}.0" not in bed.do("on", "head", "squeue", "--steps")
+
+
+def test_slurm_with_accounting_runs_mpirun_in_a_job(bed_with_accounting):
+    bed, run = bed_with_accounting, bed_with_accounting.folder / "home" / "run"
+    report = bed.json("submit", "lenet", *TWO, "--launcher", "mpirun", "--quick", "--wait", "--out", run)
+    assert report["cases"][0]["hosts"] == ["n1", "n2"]
+    wait_for(lambda: "COMPLETED" in bed.do("on", "head", "sacct", "-X"))
+    settings = bed.folder / "slurm" / "slurm.conf"
+    settings.write_text(settings.read_text().replace("MinJobAge=600", "MinJobAge=2"))
+    bed.do("on", "head", "scontrol", "reconfigure")
+    wait_for(lambda: not bed.do("on", "head", "squeue", "-h", "-t", "all").strip())
+    assert state(bed, run)["detail"] == "COMPLETED"
+
+
+def test_in_a_job_of_the_users_own_srun_is_chosen_and_a_larger_case_is_unsupported(bed, folder):
+    command = [*TRAINMARK, "run", "toy_reg", *TINY, "--ranks", "2,4096", "--quick", "--out", folder / "run"]
+    bed.do("on", "head", "salloc", "-N2", "--ntasks-per-node=4", "sh", "-c", '"$@" || true', "sh", *command)
+    two, many = bed.json("report", folder / "run")["cases"]
+    assert (len(set(two["hosts"])), many["status"]) == (2, "unsupported")
+
+
+def test_a_slurm_time_limit_loses_nothing_and_a_follow_up_job_finishes(bed, folder):
+    run = folder / "run"
+    paced = write_workload(folder, "paced", "def loss(self, x): time.sleep(0.5); return super().loss(x)")
+    options = ["--rounds", 10, "--steps", 8, "--time", "00:01:00", "--wait", "--out", run]
+    before = bed.json("submit", paced, *SLURM, *TWO, *options, code=3)
+    rates = before["cases"][0]["rates"]
+    assert 0 < len(rates) < 10
+    assert "Continue with" in (run / "jobs" / "001.log").read_text()
+    elsewhere = ["--directive", f"--exclude={before['cases'][0]['hosts'][0]}"]
+    after = bed.json("submit", "--resume", run, "--time", "10m", *elsewhere, "--wait")
+    assert (len(after["cases"][0]["rates"]), after["cases"][0]["rates"][: len(rates)]) == (10, rates)
+    assert {"allocations", "hosts"} <= {finding["kind"] for finding in after["findings"]}
+
+
+@pytest.mark.parametrize("ending", ["warning", "cancel"])
+def test_a_slurm_job_stops_cleanly_on_its_warning_or_when_cancelled(bed, folder, ending):
+    run = folder / "run"
+    [job] = bed.json("submit", "toy_reg", *SLURM, *TWO, "--rounds", 500, "--out", run)["jobs"]
+    wait_for(has_a_trial(run))
+    assert state(bed, run)["state"] == "running"
+    if ending == "cancel":
+        bed.trainmark("cancel", run)
+    else:
+        bed.do("on", "head", "scancel", "--batch", "--signal=USR1", job["id"])
+    wait_for(lambda: state(bed, run)["state"] == "ended")
+    [case] = bed.json("report", run)["cases"]
+    assert case["status"] == "ok", case["reason"]
+    assert (
+        f"Stopped by SIG{'TERM' if ending == 'cancel' else 'USR1'}" in (run / "jobs" / "001.log").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (
+            [*SLURM, "--partition", "main,no such; $(touch pwned)"],
+            "invalid partition specified: no such; $(touch pwned)",
+        ),
+        ([*SLURM, "--nodes", 9], "Partition"),
+        ([*SLURM, "--time", "5h"], "PENDING (Partition"),
+        ([*OAR, "--nodes", 9], "not enough resources"),
+    ],
+)
+def test_a_job_that_cannot_run_is_reported_with_the_schedulers_reason(bed, folder, options, reason):
+    user = "tester" if "oar" in options else None
+    done = bed.trainmark(
+        "submit", "toy_reg", *TINY, *options, "--wait", "--out", folder / "run", code=2, user=user
+    )
+    assert reason in done.stderr
+    wait_for(lambda: not bed.do("on", "head", "squeue", "-h").strip())
+
+
+def test_a_job_whose_own_set_up_or_device_is_wrong_exits_2(bed, folder):
+    done = bed.trainmark(
+        "submit", "toy_reg", *SLURM, "--gpus-per-node", 1, "--wait", "--out", folder / "a", code=2
+    )
+    assert "An accelerator is expected here" in done.stderr
+    (folder / "site.toml").write_text('scheduler = "slurm"\n[job]\nsetup = "source /no/such/profile"')
+    done = bed.trainmark(
+        "submit", "toy_reg", "--site", folder / "site.toml", "--wait", "--out", folder / "b", code=2
+    )
+    assert "set-up failed: source /no/such/profile" in done.stderr
+
+
+def test_split_partitions_and_stacks_make_one_table(bed, folder, stacks):
+    site = folder / "site.toml"
+    site.write_text(
+        f"[stacks.old]\nconda = '{stacks}/old'\n[stacks.new]\npython = {json.dumps(sys.executable)}"
+    )
+    options = ["--site", site, "--stack", "old,new", "--ranks", "1,2", "--ranks-per-node", 1, "--quick"]
+    options += ["--split", "--partition", "main,other", "--wait", "--out", folder / "run"]
+    report = bed.json("submit", "toy_reg", *SLURM, *TINY, *options)
+    assert len({case["id"] for case in report["cases"]}) == 8
+    assert {(one["axis"], one["paired"]) for one in report["comparisons"]} == {
+        ("stack", True), ("ranks", False), ("partition", False),
+    }  # fmt: skip
+    jobs = ",".join(job["id"] for job in bed.json("status", folder / "run")["jobs"])
+    asked = bed.do("on", "head", "squeue", "-h", "-t", "all", "-j", jobs, "-o", "%P:%D").split()
+    assert sorted(asked) == ["main:1", "main:2", "other:1", "other:2"]
+    assert "Rates by partition, stack and ranks" in bed.trainmark("report", folder / "run").stdout
+
+
+def test_oar_runs_two_nodes_and_stops_on_its_warning(bed, folder):
+    run = folder / "run"
+    options = ["--properties", "cluster = 'testbed'", "--rounds", 12, "--seconds", 1, "--out", run]
+    [job] = bed.json("submit", "lenet", *OAR, *TWO, *options, user="tester")["jobs"]
+    wait_for(has_a_trial(run))
+    bed.do("on", "head", "oardel", "--checkpoint", job["id"])
+    wait_for(lambda: state(bed, run)["state"] == "ended")
+    assert "Stopped by SIGUSR2" in (run / "jobs" / "001.log").read_text()
+    [case] = bed.json("submit", "--resume", run, "--wait", user="tester")["cases"]
+    assert (len(case["rates"]), len(set(case["hosts"]))) == (12, 2)
+
+
+def test_an_oar_job_can_be_cancelled_while_it_waits(bed, folder):
+    run = folder / "run"
+    [job] = bed.json("submit", "toy_reg", *OAR, *TINY, "--directive=--hold", "--out", run, user="tester")[
+        "jobs"
+    ]
+    assert job["state"] == "pending"
+    bed.trainmark("cancel", run, user="tester")
+    wait_for(lambda: state(bed, run)["state"] == "ended")
+    assert not bed.json("report", run)["complete"]

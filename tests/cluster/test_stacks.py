@@ -1,0 +1,144 @@
+import json
+import os
+import sys
+
+import pytest
+import torch
+from commands import TINY
+
+pytestmark = pytest.mark.cluster
+
+
+def write_site(folder, **stacks):
+    lines = ['hosts = "n[1-2]"']
+    for name, keys in stacks.items():
+        lines.append(f"[stacks.{name}]")
+        lines += [
+            f"{key} = {json.dumps(value, default=str, ensure_ascii=False)}" for key, value in keys.items()
+        ]
+    (folder / "site.toml").write_text("\n".join(lines))
+    return folder / "site.toml"
+
+
+@pytest.fixture
+def site(bed, folder, stacks):
+    modules = bed.folder / "modules"
+    (modules / "pytorch").mkdir(parents=True, exist_ok=True)
+    (modules / "pytorch" / "2.1.lua").write_text(f'prepend_path("PATH", "{stacks}/old/bin")')
+    (modules / "compiler.lua").write_text('setenv("CC", "cc")')
+    lmod = {"environment.MODULEPATH": modules}
+    return write_site(
+        folder,
+        old={"conda": stacks / "old"},
+        new={"python": sys.executable, "prefix": ["nice"], "environment.NCCL_ALGO": "a 'b' $HOME"},
+        lmod={"modules": ["compiler", "pytorch/2.1"], **lmod},
+        no_module={"modules": "pytorch/9", **lmod},
+        no_python={"modules": "compiler", **lmod},
+        gone={"python": "gone/bin/python"},
+        no_conda={"conda": "no-such-environment"},
+        bad_setup={"python": sys.executable, "setup": ["false"]},
+    )
+
+
+def test_a_real_old_stack_is_compared_with_the_current_one(bed, folder, site):
+    options = ["--site", site, "--stack", "old,new", "--ranks", "1,2", "--rounds", 6, "--out", folder / "run"]
+    report = bed.json("run", "resnet18", "wlm", *TINY, "--steps", 2, *options)
+    old, new = report["stacks"]
+    assert (old["versions"]["Python"][:4], old["versions"]["torch"][:4]) == ("3.9.", "2.1.")
+    differences = {one["what"]: one["other"] for one in new["differences"]}
+    assert (differences["torch"], differences["NCCL_ALGO"]) == (torch.__version__, "a 'b' $HOME")
+    compared = [one for one in report["comparisons"] if one["axis"] == "stack"]
+    assert [(one["baseline"], one["pairs"], one["ratio"]["low"] > 0) for one in compared] == [
+        ("old", 6, True)
+    ] * 4
+
+
+def test_the_old_stack_runs_the_suite_or_says_what_it_lacks(bed, folder, site):
+    options = [
+        "--site",
+        site,
+        "--stack",
+        "lmod",
+        "--hosts",
+        "n1",
+        "--quick",
+        "--steps",
+        2,
+        "--out",
+        folder / "run",
+    ]
+    # The driver's own packages must not reach the stack, even through PYTHONPATH.
+    report = bed.json("run", *TINY, *options, code=1, env={"PYTHONPATH": os.path.dirname(torch.__path__[0])})
+    assert report["stacks"][0]["versions"]["torch"].startswith("2.1.")
+    assert {case["workload"]: case["status"] for case in report["cases"] if case["status"] != "ok"} == {
+        **dict.fromkeys(["wlmfp16", "convnet_fp16"], "unsupported"),
+        **dict.fromkeys(["cart", "minigrid", "atari"], "failed"),
+    }
+
+
+def test_a_broken_stack_fails_by_name_and_the_others_go_on(bed, folder, site):
+    causes = {
+        "no_module": "the module pytorch/9 cannot be loaded",
+        "no_python": "provide no python3",
+        "gone": "gone/bin/python is missing",
+        "no_conda": "no-such-environment is missing",
+        "bad_setup": "set-up line failed: false",
+    }
+    options = [
+        "--site",
+        site,
+        "--stack",
+        ",".join([*causes, "lmod"]),
+        "--ranks",
+        2,
+        "--quick",
+        "--out",
+        folder / "run",
+    ]
+    *broken, working = bed.json("run", "toy_reg", *TINY, *options, code=1)["cases"]
+    assert (working["status"], working["hosts"]) == ("ok", ["n1", "n2"])
+    for case, (name, cause) in zip(broken, causes.items(), strict=True):
+        assert case["status"] == "failed"
+        assert case["reason"].startswith(f"stack {name} on n1: ")
+        assert cause in case["reason"]
+
+
+def test_doctor_tries_every_stack_on_every_host(bed, site):
+    places = bed.json("doctor", "--site", site, "--device", "cpu", code=1)["places"]
+    assert len(places) == 8 * 2
+    assert [(one["stack"], one["platform"]["host"]["name"]) for one in places if one["works"]] == [
+        (stack, host) for stack in ("old", "new", "lmod") for host in ("n1", "n2")
+    ]
+
+
+def test_an_apptainer_image_is_a_stack(bed, folder, stacks):
+    # An image of empty folders, into which the machine's own programs and the old stack are bound.
+    image = bed.folder / "image"
+    shared = ["/usr", "/etc/ld.so.cache", str(stacks / "old")]
+    for name in (
+        "usr",
+        "etc",
+        "tmp",
+        "proc",
+        "sys",
+        "dev",
+        "root",
+        "var/tmp",
+        str(stacks / "old").lstrip("/"),
+    ):
+        (image / name).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (image / name).symlink_to(f"usr/{name}")
+    for name in ("passwd", "group", "hosts", "ld.so.cache"):
+        (image / "etc" / name).touch()
+    stack = {
+        "apptainer": image,
+        "apptainer_options": ["--no-privs", "--cleanenv", "--no-mount", "tmp", "--bind", ",".join(shared)],
+        "python": stacks / "old" / "bin" / "python",
+        "setup": [f'PATH="$PATH:{stacks}/apptainer/bin"'],
+        "environment.OMP_NUM_THREADS": "1",
+    }
+    options = ["--site", write_site(folder, boxed=stack), "--stack", "boxed", "--ranks", 2, "--quick"]
+    report = bed.json("run", "convnet", *TINY, *options, "--out", folder / "run")
+    assert (report["cases"][0]["hosts"], report["cases"][0]["threads"]) == (["n1", "n2"], 1)
+    assert report["platform"]["host"]["system"].startswith("Linux")  # the image has no /etc/os-release
