@@ -37,3 +37,4 @@ bench: install
 	$(BIN)/python benchmarks/loop_overhead.py
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/quick_suite.py
+	$(BIN)/python benchmarks/synthetic.py

@@ -89,7 +89,7 @@ def measurements(case, rates, device="cpu"):
     return [
         Measurement(
             member, members, "Chip", 2, [0, 1], 0.1,
-            Window(10, 1000, 1000 / rate, 0.0, 0.0, 2, 0.1),
+            Window(10, 10**5, 10**5 / rate, 0.0, 0.0, 2, 0.1),
             [arithmetic[member.process]] * 2,
             [part], False, {}, {},
         )

@@ -9,6 +9,7 @@ from trainmark.analysis.comparisons import UNPAIRED_MARGIN, verdict
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
+from trainmark.analysis.weights import leads_against
 from trainmark.errors import UserError
 from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
@@ -42,6 +43,8 @@ class ScoreComparison:
     ratio: Estimate
     verdict: str
     modified: bool
+    depends_on_weights: bool
+    rivals_lead_in: dict[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -146,9 +149,9 @@ def _compare_scores(
     ratio = intervals.unpaired_ratio(before, after)
     other_work = any(one.what in _WORK for case in cases for one in case.differences)
     modified = baseline.score.modified or other.score.modified or other_work
-    return ScoreComparison(
-        intervals.median(before), intervals.median(after), ratio, verdict(ratio, UNPAIRED_MARGIN), modified
-    )
+    leads = leads_against("second" if ratio.value > 1 else "first", {"first": baseline, "second": other})
+    estimates = intervals.median(before), intervals.median(after)
+    return ScoreComparison(*estimates, ratio, verdict(ratio, UNPAIRED_MARGIN), modified, bool(leads), leads)
 
 
 def compare_runs(baseline: Run, other: Run) -> RunComparison:

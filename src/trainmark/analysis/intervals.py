@@ -1,6 +1,8 @@
 """Distribution-free 95% intervals."""
 
+import bisect
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -73,3 +75,20 @@ def slow_limit(values: Sequence[float], least_share: float = 0.1) -> float:
     middle = statistics.median(values)
     deviation = 1.4826 * statistics.median(abs(value - middle) for value in values)
     return middle - max(3.5 * deviation, least_share * middle)
+
+
+@functools.cache
+def _student(freedom: int, chance: float) -> float:
+    """The t that |T| stays under with this chance, by integrating over the angle of t / sqrt(freedom)."""
+    steps = 20_000
+    areas = list(
+        itertools.accumulate(math.cos((n + 0.5) * math.pi / 2 / steps) ** (freedom - 1) for n in range(steps))
+    )
+    return math.sqrt(freedom) * math.tan(
+        (bisect.bisect(areas, chance * areas[-1]) + 0.5) * math.pi / 2 / steps
+    )
+
+
+def prediction_reach(values: Sequence[float], chance: float) -> float:
+    """How far from their mean the next of these normal values stays, with this chance."""
+    return _student(len(values) - 1, chance) * statistics.stdev(values) * math.sqrt(1 + 1 / len(values))

@@ -9,6 +9,7 @@ from trainmark.analysis.findings import Finding
 from trainmark.analysis.results import CaseResult, is_dropped, summarise
 from trainmark.analysis.scaling import Scaling, find_scaling
 from trainmark.analysis.score import Score, ScoreEntry, score_entry
+from trainmark.plan.digests import digest
 from trainmark.store.records import FORMAT, Attempt, Leg, Run, Setup
 from trainmark.system import differences
 from trainmark.system.problems import Problem, find_problems
@@ -59,6 +60,7 @@ class Report:
     stacks: list[StackSummary] = field(default_factory=list)
     fleet: FleetVerdict | None = None
     earlier_attempts: list[Attempt] = field(default_factory=list)
+    digests: dict[str, str] = field(default_factory=dict)
     legs: list[Leg] = field(default_factory=list)
     data: list[DataUse] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -152,6 +154,10 @@ def make_report(run: Run) -> Report:
         fleet=fleet,
         earlier_attempts=run.attempts,
         legs=[leg for leg in run.legs if leg.hosts],
+        digests={
+            **manifest.digests,
+            "data": digest({name: one.digest for name, one in setup.sources.items()}),
+        },
         data=_data_uses(setup),
         findings=findings.find(run, setup, results),
         platform=setup.platform,

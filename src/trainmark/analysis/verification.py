@@ -27,7 +27,8 @@ def _judge(failures: Sequence[str], **facts: Any) -> Check:
 
 
 def _share(flops: dict[str, int], key: str) -> float:
-    return flops.get(key, 0) / sum(flops.values()) if flops else 0.0
+    wanted = ("fp32", "tf32") if key == "default" else (key,)  # the framework's own choice between the two
+    return sum(flops.get(name, 0) for name in wanted) / sum(flops.values()) if flops else 0.0
 
 
 def _most_else(flops: dict[str, int], key: str) -> str:

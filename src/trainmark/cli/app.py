@@ -6,7 +6,21 @@ from typing import Annotated
 import typer
 
 from trainmark import __version__
-from trainmark.cli import cancel, compare, doctor, listing, report, run, status, submit
+from trainmark.cli import (
+    cancel,
+    check,
+    compare,
+    doctor,
+    history,
+    listing,
+    pack,
+    reference,
+    report,
+    run,
+    status,
+    submit,
+    synthetic,
+)
 from trainmark.cli.output import BAD_INPUT
 from trainmark.errors import UserError
 
@@ -21,6 +35,11 @@ app.command("compare")(compare.compare)
 app.command("submit")(submit.submit)
 app.command("status")(status.status)
 app.command("cancel")(cancel.cancel)
+app.command("synthetic")(synthetic.synthetic)
+app.command("reference")(reference.reference)
+app.command("check")(check.check)
+app.command("history")(history.history)
+app.command("pack")(pack.pack)
 
 
 def _show_version(asked: bool) -> None:

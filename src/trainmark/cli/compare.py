@@ -1,21 +1,81 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from trainmark.cli.output import Format, Output, deliver
+from trainmark.cli.options import Weights
+from trainmark.cli.output import NOT_OK, Format, Output, deliver
+from trainmark.errors import UserError
+
+if TYPE_CHECKING:
+    from trainmark.analysis.tender import Tender
 
 
 def compare(
-    baseline: Annotated[Path, typer.Argument(metavar="RUN", help="The baseline's run folder.")],
-    other: Annotated[Path, typer.Argument(metavar="RUN", help="The run to set against it.")],
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders or archives, the baseline first.")
+    ],
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Rank the runs as bids on this plan.")
+    ] = None,
+    price: Annotated[
+        list[str] | None, typer.Option(metavar="P,...", help="With --plan: each bid's, in order.")
+    ] = None,
+    devices: Annotated[
+        list[str] | None, typer.Option(metavar="N,...", help="With --plan: each bid's, in order.")
+    ] = None,
+    suite: Weights = None,
     format_name: Format = "text",
     output: Output = None,
 ) -> None:
-    """Compare two runs, case by case and by score."""
+    """Compare two runs, or rank bids on a plan."""
     from trainmark.analysis.between import compare_runs
+    from trainmark.analysis.weights import reweigh
+    from trainmark.plan.suite import load_suite
     from trainmark.present.comparison import COMPARISON
-    from trainmark.store.folder import RunFolder
+    from trainmark.present.tender import TENDER
+    from trainmark.store.archive import read_run
 
-    runs = compare_runs(RunFolder.open(baseline).read(), RunFolder.open(other).read())
-    deliver(COMPARISON.render(runs, format_name), output)
+    if plan:
+        tender = _rank(runs, plan, price or [], devices or [], suite)
+        deliver(TENDER.render(tender, format_name), output)
+        raise typer.Exit(0 if all(bid.rank for bid in tender.bids) else NOT_OK)
+    if len(runs) != 2 or price or devices:
+        raise UserError("Give two runs, or give --plan FILE to rank any number of bids, with their prices.")
+    first, second = map(read_run, runs)
+    comparison = compare_runs(first, second)  # it refuses unlike runs, which new weights must not hide
+    if suite:
+        comparison = compare_runs(reweigh(first, load_suite(suite)), reweigh(second, load_suite(suite)))
+    deliver(COMPARISON.render(comparison, format_name), output)
+
+
+def _rank(
+    paths: list[Path], plan_file: Path, prices: list[str], devices: list[str], weights: str | None
+) -> "Tender":
+    from trainmark.analysis.tender import Offer, rank_bids
+    from trainmark.plan import files
+    from trainmark.plan.plan import Plan, Prices
+    from trainmark.plan.suite import load_suite
+    from trainmark.store.archive import named, opened
+    from trainmark.store.folder import worker_digest
+
+    plan = files.load(Plan, plan_file.expanduser(), "plan")
+    terms = files.from_options(Prices, {"price": prices, "devices": devices})
+    if (terms.price or terms.devices) and not len(terms.price) == len(terms.devices) == len(paths):
+        raise UserError(
+            f"There are {len(paths)} bids, {len(terms.price)} prices "
+            f"and {len(terms.devices)} numbers of devices. "
+            "Give one of each for every bid, without thousands separators."
+        )
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UserError("A bid is given twice. Give each once.")
+    offers = []
+    for index, path in enumerate(paths):
+        with opened(path) as folder:
+            price, count = (terms.price[index], terms.devices[index]) if terms.price else (None, None)
+            offers.append(
+                Offer(named(folder.read(), path), worker_digest(folder.code / "trainmark"), price, count)
+            )
+    return rank_bids(
+        plan, load_suite(plan.suite), load_suite(weights) if weights else None, offers, worker_digest()
+    )

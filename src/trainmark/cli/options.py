@@ -81,6 +81,15 @@ Out = Annotated[
 Resume = Annotated[
     Path | None, typer.Option("--resume", metavar="RUN", help="Run what a stopped run has left.")
 ]
+Weights = Annotated[
+    str | None, typer.Option("--suite", metavar="NAME|FILE", help="Score with this suite's weights.")
+]
+ReferenceFile = Annotated[
+    Path | None, typer.Option("--reference", metavar="FILE", help="Then check it against these.")
+]
+Junit = Annotated[
+    Path | None, typer.Option("--junit", metavar="FILE", help="Also write the check as JUnit XML.")
+]
 RetryFailed = Annotated[
     bool, typer.Option("--retry-failed", help="With --resume, also test bad hosts or failed cases again.")
 ]

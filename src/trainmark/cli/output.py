@@ -40,6 +40,4 @@ def deliver(text: str, output: Path | None = None) -> None:
     try:
         output.expanduser().write_text(text, encoding="utf-8")
     except OSError as error:
-        raise UserError(
-            f"--output {output} cannot be written: {error.strerror}. Choose another path."
-        ) from error
+        raise UserError(f"{output} cannot be written: {error.strerror}. Choose another path.") from error

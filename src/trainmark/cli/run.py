@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from trainmark.cli import options as shared
+from trainmark.cli.check import conclude, load_early
 from trainmark.cli.options import PLAN, WHERE, given, takes
 from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
 from trainmark.errors import UserError
@@ -17,6 +18,8 @@ def run(
     out: shared.Out = None,
     resume: shared.Resume = None,
     retry_failed: shared.RetryFailed = False,
+    reference: shared.ReferenceFile = None,
+    junit: shared.Junit = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show the cases and an estimate of time.")
     ] = False,
@@ -44,9 +47,9 @@ def run(
     from trainmark.plan.request import make_plan
     from trainmark.plan.suite import load_suite
     from trainmark.present.progress import make_progress
-    from trainmark.present.report import REPORT
     from trainmark.store.folder import RunFolder
 
+    references, passed = load_early(reference, junit), False
     if resume:
         folder = RunFolder.open(resume)
         folder.require_own()
@@ -71,12 +74,12 @@ def run(
             raise
     report = make_report(folder.read())
     with contextlib.suppress(*([UserError] if stopped else [])):  # the terminal may be what went
-        deliver(REPORT.render(report, format_name))
+        passed = conclude(report, references, junit, format_name)
     if not report.complete:
         cause = stopped or "Trials of hosts that were not given are left"
         progress.say(f"{cause}. Continue with: trainmark run --resume {shlex.quote(str(folder.path))}")
         raise typer.Exit(STOPPED)
-    raise typer.Exit(0 if report.passed else NOT_OK)
+    raise typer.Exit(0 if passed else NOT_OK)
 
 
 def _preview(options: dict[str, Any], plan_file: Path | None, format_name: str) -> None:

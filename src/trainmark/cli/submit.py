@@ -1,15 +1,18 @@
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from trainmark.cli import options as shared
+from trainmark.cli.check import conclude, load_early
 from trainmark.cli.options import JOB, PLAN, WHERE, given, takes
 from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
 from trainmark.errors import UserError
 
 if TYPE_CHECKING:
+    from trainmark.analysis.report import Report
     from trainmark.launch.batch import Queued
     from trainmark.plan.jobs import Piece
     from trainmark.plan.site import JobOptions
@@ -29,6 +32,8 @@ def submit(
     out: shared.Out = None,
     resume: shared.Resume = None,
     retry_failed: shared.RetryFailed = False,
+    reference: shared.ReferenceFile = None,
+    junit: shared.Junit = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script and an estimate.")] = False,
     format_name: Format = "text",
     **options: Any,
@@ -43,6 +48,7 @@ def submit(
     from trainmark.plan.suite import load_suite
     from trainmark.present.jobs import JOBS
     from trainmark.schedulers import find_scheduler
+    from trainmark.store.group import read_group
 
     asked = files.from_options(
         JobOptions, {name: options[name] for name in JOB if options[name] not in (None, [], ())}
@@ -52,6 +58,13 @@ def submit(
     shared.check_resume(
         resume, retry_failed, {**rest, "plan": plan, "out": out, "split": split, "dry_run": dry_run}
     )
+    references = load_early(reference, junit)
+    if reference and not (wait or dry_run):
+        raise UserError("--reference needs --wait. Or check the run later, with `trainmark check`.")
+    if reference and (split or len(asked.partition) > 1 or (resume and read_group(resume))):
+        raise UserError(
+            "--reference checks the run of one job. Check each job's folder with `trainmark check`."
+        )
     if resume:
         path, queued = resume, _submit_again(resume, chosen, asked, rest, retry_failed)
     else:
@@ -67,7 +80,7 @@ def submit(
             return
         path, queued = batch.submit_all(out, suite, chosen, pieces, wanted.ranks)
     if wait:
-        _wait(path, queued, format_name)
+        _wait(path, queued, lambda report: conclude(report, references, junit, format_name))
     deliver(JOBS.render(describe_jobs(path), format_name))
 
 
@@ -134,12 +147,11 @@ def _preview(pieces: list["Piece"], scheduler: str, out: Path | None, format_nam
     deliver(PLANNED_JOBS.render(PlannedJobs(FORMAT, assumed_size(pieces[0].plan), jobs), format_name))
 
 
-def _wait(path: Path, queued: list["Queued"], format_name: str) -> None:
+def _wait(path: Path, queued: list["Queued"], show: Callable[["Report"], bool]) -> None:
     from trainmark.cli.report import read_report
     from trainmark.launch import batch
     from trainmark.launch.signals import Stop, StoppedError
     from trainmark.present.progress import PlainProgress
-    from trainmark.present.report import REPORT
 
     say, quoted = PlainProgress().say, shlex.quote(str(path))
     stop = Stop().listen()
@@ -152,10 +164,9 @@ def _wait(path: Path, queued: list["Queued"], format_name: str) -> None:
         )
         raise typer.Exit(STOPPED) from error
     report = read_report(path)
-    if report.cases or not errors:
-        deliver(REPORT.render(report, format_name))
+    passed = bool(report.cases or not errors) and show(report)
     if errors:
         raise UserError(" ".join(dict.fromkeys(errors)))
     if not report.complete:
         say(f"The job ended before the run did. Continue with: trainmark submit --resume {quoted}")
-    raise typer.Exit(0 if report.passed else NOT_OK if report.complete else STOPPED)
+    raise typer.Exit(0 if passed else NOT_OK if report.complete else STOPPED)

@@ -39,6 +39,14 @@ def last_line(log: Path) -> str:
     return "".join(_tail(log)[-1:])
 
 
+def _launchers_descriptors() -> list[int]:
+    """An MPI launcher that started this process talks to Horovod through an inherited socket."""
+    number = os.environ.get("PMI_FD", "")
+    with contextlib.suppress(OSError, ValueError):
+        return [int(number)] if os.get_inheritable(int(number)) else []
+    return []
+
+
 def _cause(lines: Sequence[str]) -> str:
     """A launcher adds lines of its own after the real error."""
     own = [line.partition(FAILED)[2] for line in lines if FAILED in line]
@@ -85,6 +93,7 @@ class Agent:
                     stderr=log,
                     env=self._start.environment,
                     bufsize=0,
+                    pass_fds=_launchers_descriptors(),
                     start_new_session=True,
                 )
             except OSError as error:

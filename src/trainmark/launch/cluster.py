@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import sys
 from dataclasses import dataclass
 
 from trainmark.errors import UserError
@@ -12,6 +13,8 @@ from trainmark.plan.site import Site, Stack, load_site
 from trainmark.schedulers import find_allocation
 from trainmark.schedulers.base import Allocation
 
+# glibc otherwise hands every large tensor back to the kernel and faults it in again at the next step.
+_START_UP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -25,6 +28,8 @@ class Cluster:
     rendezvous: str | None
     allocation: Allocation | None
     timeout_seconds: float
+    python: str  # of the default stack
+    start_up: dict[str, str]  # variables that a stack gets unless it has them
 
     @property
     def names(self) -> list[str]:
@@ -52,9 +57,12 @@ def _is_this_host(name: str) -> bool:
     )
 
 
-def find_cluster(plan: Plan, *, hosts_are_old: bool = False) -> Cluster:
-    """`hosts_are_old`: the plan's hosts are those of an earlier start, so an allocation's replace them."""
-    for name in _TASK_COUNTS:
+def find_cluster(plan: Plan, *, hosts_are_old: bool = False, here: bool = False) -> Cluster:
+    """`hosts_are_old`: the plan's hosts are those of an earlier start, so an allocation's replace them.
+
+    `here`: this host alone, whatever has been allocated.
+    """
+    for name in () if here else _TASK_COUNTS:
         if os.environ.get(name, "1") not in ("", "1"):
             raise UserError(
                 f"trainmark was started as one of several tasks ({name}={os.environ[name]}). "
@@ -65,9 +73,10 @@ def find_cluster(plan: Plan, *, hosts_are_old: bool = False) -> Cluster:
     allocated = [HostEntry(name) for name in allocation.hosts] if allocation else []
     asked = [] if hosts_are_old and allocated else plan.hosts
     hosts = asked or allocated or site.hosts or [HostEntry(socket.gethostname())]
+    hosts = [HostEntry(socket.gethostname())] if here else hosts
     only_here = len(hosts) == 1 and _is_this_host(hosts[0].name)
     usual = site.launcher or (allocation.launcher if allocation else "ssh")
-    launcher = plan.launcher or ("local" if only_here else usual)
+    launcher = (not here and plan.launcher) or ("local" if only_here else usual)
     if launcher == "local" and not only_here:
         raise UserError("--launcher local reaches no other host. Choose ssh, srun, mpirun or oarsh.")
     if launcher != "local" and not shutil.which(launcher):
@@ -87,4 +96,6 @@ def find_cluster(plan: Plan, *, hosts_are_old: bool = False) -> Cluster:
         rendezvous=plan.rendezvous or site.rendezvous,
         allocation=allocation,
         timeout_seconds=plan.timeout or DEFAULT_TIMEOUT_SECONDS,
+        python=(plan.synthetic and plan.synthetic.python) or sys.executable,
+        start_up={} if plan.synthetic else _START_UP,
     )

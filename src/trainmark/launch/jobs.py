@@ -33,7 +33,7 @@ class Failure:
 @dataclass(frozen=True)
 class Meeting:
     address: str  # that the others dial
-    bind: str
+    bind: str | None  # None if the port is someone else's to hold
     port: int = 0
 
 
@@ -56,6 +56,7 @@ class Job:
         timeout_seconds: float,
         meeting: Meeting | None = None,
         on_event: Callable[[int, dict[str, Any]], None] = lambda process, event: None,
+        on_listening: Callable[[int], None] = lambda port: None,
     ) -> None:
         """With a meeting, the first process's agent holds a port there for the others to meet at."""
         self.processes = processes
@@ -66,6 +67,7 @@ class Job:
         self.seconds = 0.0
         self._started = time.monotonic()
         self._timeout_seconds, self._meeting, self._on_event = timeout_seconds, meeting, on_event
+        self._on_listening = on_listening
         self._stage = "waiting"  # for agents; then "listening", "running" and "stopping"
         self._deadline = math.inf
         self._busy: set[Agent] = set()
@@ -128,6 +130,7 @@ class Job:
         if event == "listening" and "error" in message:
             self._fail(Failure("failed", f"{agent.label}: {message['error']}"))
         elif event == "listening" and self._stage == "listening":
+            self._on_listening(message["port"])
             self._start(message["port"])
         elif event == "idle":
             self._busy.discard(agent)
@@ -188,11 +191,11 @@ class Job:
         if self._stage == "waiting" and all(agent.ready for agent in self.agents):
             self._started = time.monotonic()
             self._deadline = self._started + self._timeout_seconds
-            if self._meeting:
+            if self._meeting and self._meeting.bind:
                 self.agents[0].send("listen", address=self._meeting.bind, port=self._meeting.port)
                 self._stage = "listening"
             else:
-                self._start(None)
+                self._start(self._meeting.port if self._meeting else None)
         self.done = self._stage in ("running", "stopping") and not self._busy
         self.seconds = time.monotonic() - self._started
 

@@ -12,7 +12,7 @@ from trainmark.launch.jobs import Job, Meeting, Process
 from trainmark.system.network import choose_interfaces
 from trainmark.worker.protocol import Seat, Spec
 
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _NCCL_PATH = re.compile(r"NCCL INFO .*? via (NET/[A-Za-z][\w ]*?|P2P|SHM)(?=[/\s]*(?:/|$))", re.MULTILINE)
 _NCCL_NETWORK = re.compile(r"NCCL INFO Using network (\S.*?)\s*$", re.MULTILINE)
 _MOST_LOG_BYTES = 1 << 22
@@ -24,7 +24,7 @@ def _arrange(fleet: Fleet, stack: str, seats: Sequence[Seat]) -> tuple[Meeting, 
     hosts = {seat.host: fleet.platforms[stack, seat.host].host for seat in seats}
     first = seats[0].host
     if len(hosts) == 1:
-        return Meeting("127.0.0.1", "127.0.0.1"), {first: {"GLOO_SOCKET_IFNAME": _LOOPBACK}}
+        return Meeting("127.0.0.1", "127.0.0.1"), {first: {"GLOO_SOCKET_IFNAME": LOOPBACK}}
     chosen = choose_interfaces(hosts, cluster.interface)
     variables = {
         name: {

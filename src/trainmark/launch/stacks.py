@@ -11,12 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import join, quote
 
+from trainmark.launch.cluster import Cluster
 from trainmark.plan.site import Stack
 
 FAILED = "trainmark-failed: "
 NOT_SHARED = "is not visible here; it must be on a file system that the hosts share"
-# glibc otherwise hands every large tensor back to the kernel and faults it in again at the next step.
-START_UP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 
 _OF_ONE_HOST = re.compile(
     r"(SSH|SLURM|SLURMD|OAR|PBS|OMPI_COMM|PMI|PMIX|BASH|DBUS|XDG_SESSION)_\w*|BASHOPTS|SHELLOPTS|_|SHLVL|PWD|OLDPWD"
@@ -79,7 +78,7 @@ def _leave_the_drivers() -> list[str]:
     return lines
 
 
-def _enter(stack: Stack) -> list[str]:
+def _enter(stack: Stack, own_python: str) -> list[str]:
     lines = [] if stack.is_drivers_own else _leave_the_drivers()
     if stack.modules:
         lines += [_FIND_MODULE, "find_module && module purge"]
@@ -103,7 +102,7 @@ def _enter(stack: Stack) -> list[str]:
         missing = f"the conda environment {stack.conda} is missing or has no Python"
         lines += [_or_fail('[ -n "$prefix" ] && [ -x "$prefix/bin/python" ]', missing), _ACTIVATE_CONDA]
     else:
-        lines.append(f"python={quote(sys.executable if stack.is_drivers_own else stack.python or 'python3')}")
+        lines.append(f"python={quote(own_python if stack.is_drivers_own else stack.python or 'python3')}")
     return lines
 
 
@@ -122,11 +121,13 @@ def _container(stack: Stack, paths: Paths) -> tuple[list[str], str]:
     return lines, f'"$runner" exec $gpu "${{mounts[@]}}" {join([*stack.apptainer_options, image])}'
 
 
-def agent_script(stack: Stack, paths: Paths, carried: Mapping[str, str], token: Path) -> str:
+def agent_script(
+    stack: Stack, cluster: Cluster, paths: Paths, carried: Mapping[str, str], token: Path
+) -> str:
     """`token` is a file that the driver has just made in the run folder."""
     lines = [_or_fail(f"[ -e {quote(str(token))} ]", f"{paths.run} {NOT_SHARED}"), *_exports(carried)]
-    lines += [f'export {name}="${{{name}-{value}}}"' for name, value in START_UP.items()]
-    lines += _enter(stack)
+    lines += [f'export {name}="${{{name}-{value}}}"' for name, value in cluster.start_up.items()]
+    lines += _enter(stack, cluster.python)
     places = {"{run}": paths.run, "{cache}": paths.cache}
     wrapper = [
         join(re.sub(r"\{run\}|\{cache\}", lambda key: str(places[key[0]]), word) for word in stack.prefix)
@@ -143,7 +144,7 @@ def agent_script(stack: Stack, paths: Paths, carried: Mapping[str, str], token: 
         lines.append("export PYTHONNOUSERSITE=1")  # ~/.local must not stand in for the stack's packages
     if stack.prefix or stack.apptainer:
         # A container need not inherit the environment.
-        wrapper += ["env", *(f'{name}="${name}"' for name in {**START_UP, **stack.environment})]
+        wrapper += ["env", *(f'{name}="${name}"' for name in {**cluster.start_up, **stack.environment})]
     else:
         lines.append('command -v "$python" >/dev/null || fail "the interpreter $python is missing"')
         if not (stack.python or stack.conda or stack.is_drivers_own):

@@ -30,6 +30,8 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
         ranks=axes.ranks,
         copies=axes.copies,
         strategy=axes.strategy,
+        tuning=axes.tuning,
+        iterations=timing.iterations,
         seed=seed,
         data=data,
         window_seconds=timing.window_seconds,

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import resource
-import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,8 +69,8 @@ class Workshop:
         cluster, stack = self.cluster, self.cluster.stacks[name]
         is_local = cluster.launcher == "local"
         if is_local and stack.is_drivers_own:
-            environment = {**stacks.START_UP, **os.environ, **stack.environment}
-            start = Start([sys.executable, "-u", str(self.paths.agent)], environment)
+            environment = {**cluster.start_up, **os.environ, **stack.environment}
+            start = Start([cluster.python, "-u", str(self.paths.agent)], environment)
         else:
             launch = LAUNCHERS[cluster.launcher](
                 host, cluster.site.launcher_options, cluster.patience_seconds
@@ -82,7 +81,7 @@ class Workshop:
             start = Start(
                 launch.command,
                 launch.environment,
-                stacks.agent_script(stack, self.paths, carried, self._token),
+                stacks.agent_script(stack, cluster, self.paths, carried, self._token),
             )
         label = host if name == DEFAULT_STACK else f"stack {name} on {host}"
         return Agent(

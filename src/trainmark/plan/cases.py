@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.errors import UserError
+from trainmark.plan import catalog
 from trainmark.plan.catalog import Definition
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan
@@ -35,6 +36,7 @@ class Axes:
     strategy: str = "ddp"
     framework: str = "torch"
     stack: str = DEFAULT_STACK
+    tuning: str = "tuned"
     global_batch: int | None = None
     host: str | None = None  # with --each-host
     partition: str | None = None  # in the report of several jobs
@@ -79,6 +81,8 @@ def case_id(workload: str, axes: Axes) -> str:
     parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
     parts += [f"x{axes.copies}"] if axes.copies > 1 else []
     parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
+    parts += [axes.strategy] if axes.strategy != "ddp" else []
+    parts += [axes.tuning] if axes.tuning != "tuned" else []
     parts += [f"g{axes.global_batch}"] if axes.global_batch else []
     parts += [f"stack.{slug(axes.stack)}"] if axes.stack != DEFAULT_STACK else []
     parts += [f"host.{slug(axes.host)}"] if axes.host else []
@@ -113,7 +117,10 @@ def _batch_of(chosen: dict[str, Any], plan: Plan) -> int:
 def _cases_of(
     one: Selected, plan: Plan, size: str, device: str, nodes: Sequence[Node], sources: Mapping[str, Source]
 ) -> Iterator[Case]:
-    definition, entry = one.definition, one.entry
+    definition, entry, fixed = one.definition, one.entry, {}
+    if plan.synthetic:
+        definition = catalog.synthetic(plan.synthetic.model)
+        fixed = {"strategy": plan.synthetic.exchange, "tuning": "plain"}
     usual: dict[str, Value] = {
         "batch": entry.batch.get(size, definition.batch[size]),
         "precision": entry.precision or definition.precision,
@@ -137,7 +144,9 @@ def _cases_of(
         varied = {axis: value for axis, value in chosen.items() if len(values[axis]) > 1}
         chosen["batch"] = _batch_of(chosen, plan)
         host = nodes[0].name if plan.each_host else None
-        axes = Axes(size=size, copies=copies, global_batch=plan.global_batch, host=host, **chosen)
+        axes = Axes(
+            size=size, copies=copies, global_batch=plan.global_batch, host=host, **{**chosen, **fixed}
+        )
         modified = [axis for axis, value in usual.items() if chosen[axis] != value]
         modified += ["ranks"] if definition.scales and plan.ranks else []
         modified += ["copies"] if copies != usual_copies else []

@@ -35,6 +35,12 @@ CLASSIFIER = Definition(
 )
 
 
+def synthetic(model: str) -> Definition:
+    return CLASSIFIER.model_copy(
+        update={"definition": "synthetic:Synthetic", "model": model, "precision": "default", "reads": None}
+    )
+
+
 def known_classifiers() -> list[str]:
     """torchvision's names, for checking a job on a login node that may not have it."""
     return (SUITES / "classifiers.txt").read_text(encoding="utf-8").split()

@@ -120,10 +120,18 @@ def read_text(path: Path, what: str, most_bytes: int = MOST_FILE_BYTES) -> str:
     return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
 
 
-def _line_of(text: str, keys: Sequence[str]) -> int | None:
+def _line_of(text: str, keys: Sequence[str | int]) -> int | None:
     """Finds each key of a path after the one before it. TOML parsers keep no positions."""
     lines, found = text.split("\n"), None
-    for key in keys:
+    for before, key in zip(("", *keys), keys, strict=False):
+        if isinstance(key, int):  # one of several [[tables]] of a name, or a place in a list
+            starts = [
+                n
+                for n, line in enumerate(lines)
+                if re.match(rf"\s*\[\[\s*{re.escape(str(before))}\b", line, re.I)
+            ]
+            found = starts[key] if key < len(starts) else found
+            continue
         name = re.escape(key).replace("_", "[-_]")
         pattern = re.compile(rf"^[^#]*(?<![\w-]){name}\s*[\"']?\s*[=.\]]", re.IGNORECASE)
         found = next((n for n in range(found or 0, len(lines)) if pattern.search(lines[n])), found)
@@ -131,14 +139,14 @@ def _line_of(text: str, keys: Sequence[str]) -> int | None:
 
 
 def validate(
-    model: type[Model], given: Mapping[str, Any], base: Path, where: Callable[[list[str]], str]
+    model: type[Model], given: Mapping[str, Any], base: Path, where: Callable[[list[Any]], str]
 ) -> Model:
     """`where` names the place of a key for the user."""
     try:
         return model.model_validate(given, context={"base": str(base)})
     except ValidationError as errors:
         first = errors.errors()[0]
-        keys = [key for key in first["loc"] if isinstance(key, str) and key != "[key]"]
+        keys = [key for key in first["loc"] if key != "[key]"]
         cause = first.get("ctx", {}).get("error")
         if isinstance(cause, KeyNameError):
             keys.append(cause.key)
@@ -153,7 +161,9 @@ def validate(
 
 
 def from_options(model: type[Model], options: Mapping[str, Any]) -> Model:
-    return validate(model, options, Path.cwd(), lambda keys: "--" + "".join(keys[:1]).replace("_", "-"))
+    return validate(
+        model, options, Path.cwd(), lambda keys: "--" + keys[0].replace("_", "-") if keys else "Options"
+    )
 
 
 def lower_keys(table: Any) -> Any:
@@ -182,8 +192,8 @@ def load(model: type[Model], path: Path, what: str) -> Model:
     if not table:
         raise UserError(f"The {what} file {path} is empty. Check that it was saved.")
 
-    def where(keys: list[str]) -> str:
-        line = _line_of(text, keys)
+    def where(place: list[str | int]) -> str:
+        line, keys = _line_of(text, place), [key for key in place if isinstance(key, str)]
         return f"{path}" + (f", line {line}" if line else "") + (f" ({'.'.join(keys)})" if keys else "")
 
     return validate(model, table, path.absolute().parent, where)

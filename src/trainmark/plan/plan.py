@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from trainmark.plan import files
 from trainmark.plan.hosts import Hosts
@@ -41,6 +41,33 @@ Repeated = Annotated[list[T], BeforeValidator(files.as_list), AfterValidator(_di
 Seconds = Annotated[files.Number, Field(gt=0, le=7 * 86_400)]
 
 
+class Synthetic(files.Table):
+    """The options of Horovod's synthetic benchmark, with its defaults."""
+
+    model: Annotated[str, AfterValidator(str.lower)] = "resnet50"
+    batch_size: Count = 32
+    num_warmup_batches: Annotated[files.Integer, Field(ge=0)] = 10
+    num_batches_per_iter: Count = 10
+    num_iters: Annotated[Count, Field(le=100_000)] = 10
+    fp16_allreduce: bool = False
+    use_adasum: bool = False
+    strategy: Annotated[str, files.one_of(("ddp", "horovod"))] | None = None
+    python: str | None = None
+
+    @property
+    def exchange(self) -> str:
+        """The strategy's full name."""
+        return (
+            "horovod-adasum" if self.use_adasum else self.strategy or "ddp"
+        ) + "-fp16" * self.fp16_allreduce
+
+    @model_validator(mode="after")
+    def _adasum_is_horovods(self) -> "Synthetic":
+        if self.use_adasum and self.strategy == "ddp":
+            raise ValueError("use-adasum needs Horovod. Leave out --strategy ddp.")
+        return self
+
+
 class Plan(files.Table):
     workloads: Repeated[WorkloadName] = []
     suite: str = "classic"
@@ -65,6 +92,7 @@ class Plan(files.Table):
     quick: bool = False
     seed: Annotated[files.Integer, Field(ge=0, lt=2**31)] = 0
 
+    synthetic: Synthetic | None = None
     out: FilePath | None = None
     # Where it runs. A resumed run may be given others.
     site: FilePath | None = None
@@ -97,9 +125,13 @@ class Timing:
     warmup_steps: int
     warmup_seconds: float
     timeout_seconds: float
+    iterations: int | None = None
 
 
 def timing(plan: Plan, size: str) -> Timing:
+    if own := plan.synthetic:
+        timeout = plan.timeout or DEFAULT_TIMEOUT_SECONDS
+        return Timing(1, 0.0, own.num_batches_per_iter, own.num_warmup_batches, 0.0, timeout, own.num_iters)
     window, warmup_steps, warmup_seconds = {
         "full": (10.0, 5, 2.0),
         "small": (3.0, 3, 0.5),
@@ -116,3 +148,8 @@ def timing(plan: Plan, size: str) -> Timing:
         warmup_seconds=warmup_seconds,
         timeout_seconds=plan.timeout or max(DEFAULT_TIMEOUT_SECONDS, 3 * window),
     )
+
+
+class Prices(files.Table):
+    price: Annotated[list[Annotated[files.Number, Field(gt=0)]], BeforeValidator(files.split_commas)] = []
+    devices: Annotated[list[Count], BeforeValidator(files.split_commas)] = []

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainmark.errors import UserError
-from trainmark.plan import files
-from trainmark.plan.plan import Plan
+from trainmark.errors import UserError, suggest
+from trainmark.plan import catalog, files
+from trainmark.plan.plan import Plan, Synthetic
 from trainmark.plan.site import load_site
 
+_SYNTHETIC_TIMEOUT_SECONDS = 6 * 3600.0  # its steps are counted, and on a CPU they are slow
 # Of each pair, a later layer's choice replaces an earlier one's.
 _EITHER = {("seconds", "steps"): "the length of a window", ("batch", "global_batch"): "the batch"}
 
@@ -37,3 +38,24 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
         if not os.path.exists(data.path):
             raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")
     return plan
+
+
+def synthetic_plan(own: Synthetic, ranks: int, options: Mapping[str, Any]) -> Plan:
+    """One trial of the original's work. Of a site's defaults it takes only where and in what to run."""
+    if own.model not in (known := catalog.known_classifiers()):
+        raise UserError(f"--model: torchvision has no classifier '{own.model}'.{suggest(own.model, known)}")
+    given = make_plan(options)
+    if len(given.stack) > 1:
+        raise UserError(
+            "synthetic prints the result of one stack. Give one, or compare them with `trainmark run`."
+        )
+    kept = ("site", "hosts", "launcher", "interface", "rendezvous", "device", "stack", "ranks_per_node")
+    fixed = {
+        "workloads": [own.model],
+        "size": "full",
+        "batch": [own.batch_size],
+        "ranks": [ranks],
+        "copies": 1,
+    }
+    fixed.update(rounds=1, timeout=given.timeout or _SYNTHETIC_TIMEOUT_SECONDS, synthetic=own)
+    return Plan().model_copy(update={**{name: getattr(given, name) for name in kept}, **fixed})

@@ -1,10 +1,12 @@
 """Two runs side by side."""
 
+from collections.abc import Mapping, Sequence
+
 from trainmark.analysis.between import CaseComparison, RunComparison
 from trainmark.analysis.intervals import Estimate
 from trainmark.present.document import Document, Table, number, section, span
 from trainmark.present.formats import View
-from trainmark.present.report import with_interval
+from trainmark.present.report import names, with_interval
 
 
 def _value(estimate: Estimate | None) -> float | None:
@@ -13,6 +15,13 @@ def _value(estimate: Estimate | None) -> float | None:
 
 def _remark(one: CaseComparison) -> str:
     return one.reason or "; ".join(f"{d.what} {d.baseline} against {d.other}" for d in one.differences)
+
+
+def weights_sentence(leads: Mapping[str, Sequence[str]]) -> str:
+    if not leads:
+        return "The winner does not depend on the weights: it is at least as fast in every workload."
+    rivals = "; ".join(f"{name} leads in {names(workloads)}" for name, workloads in leads.items())
+    return f"The winner depends on the weights: {rivals}."
 
 
 def _document(runs: RunComparison) -> Document:
@@ -24,6 +33,7 @@ def _document(runs: RunComparison) -> Document:
             f"{number(score.other.value)}. "
             f"The second over the first is {with_interval(score.ratio)}: {score.verdict}."
         )
+        lines.append(weights_sentence(score.rivals_lead_in))
     else:
         lines.append("Scores are not compared, since not both runs have a whole one.")
     if not runs.complete:

@@ -45,6 +45,11 @@ class PlainProgress:
         pass
 
 
+class QuietProgress(PlainProgress):
+    def say(self, message: str) -> None:
+        pass
+
+
 class LiveProgress(PlainProgress):
     def __init__(self) -> None:
         super().__init__()

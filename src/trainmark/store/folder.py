@@ -12,6 +12,7 @@ from pathlib import Path
 
 from trainmark import __version__
 from trainmark.errors import UserError
+from trainmark.plan import digests
 from trainmark.plan.plan import Plan
 from trainmark.plan.suite import Suite
 from trainmark.store import legs, records, trials
@@ -35,10 +36,19 @@ main()
 '''
 
 
+def _worker_files(package: Path) -> list[Path]:
+    return [package / "__init__.py", package / "api.py", *sorted((package / "worker").rglob("*.py"))]
+
+
+def worker_digest(package: Path = _PACKAGE) -> str:
+    files = (path for path in _worker_files(package) if path.is_file())
+    return digests.digest({str(path.relative_to(package)): path.read_bytes().hex() for path in files})
+
+
 def copy_worker(code: Path) -> None:
     """All that a stack needs of trainmark, and nothing else of the driver's environment."""
     package = code / "trainmark"
-    for source in (_PACKAGE / "__init__.py", _PACKAGE / "api.py", *(_PACKAGE / "worker").rglob("*.py")):
+    for source in _worker_files(_PACKAGE):
         target = package / source.relative_to(_PACKAGE)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
@@ -106,7 +116,12 @@ class RunFolder:
             folder = cls(path, made)
             folder.logs.mkdir()  # of two drivers given the same folder, one fails here
             copy_worker(folder.code)
-            folder.write_manifest(Manifest(FORMAT, __version__, legs.now(), plan, suite))
+            sums = {
+                "plan": digests.digest(digests.measured_options(plan)),
+                "suite": digests.suite_digest(suite),
+                "worker": worker_digest(folder.code / "trainmark"),
+            }
+            folder.write_manifest(Manifest(FORMAT, __version__, legs.now(), plan, suite, sums))
         return folder
 
     @classmethod
@@ -190,3 +205,11 @@ class RunFolder:
 
     def submissions(self) -> list[Submission]:
         return records.read_numbered(Submission, self.jobs)
+
+
+def find_runs(folder: Path) -> Iterator[RunFolder]:
+    for place, below, names in os.walk(folder.expanduser().absolute()):
+        below[:] = sorted(name for name in below if not name.startswith("."))
+        if "manifest.json" in names:
+            below.clear()
+            yield RunFolder(Path(place))

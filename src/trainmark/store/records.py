@@ -48,6 +48,7 @@ class Manifest:
     created: str
     plan: Plan
     suite: Suite
+    digests: dict[str, str] = field(default_factory=dict)  # of the plan, the suite and the worker
     setup: Setup | None = None  # None until the machine has been probed
 
 

@@ -1,11 +1,14 @@
 """A trial's folder: its spec, an event log and the raw output of each process, and its ending."""
 
 import json
+import math
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
+from trainmark.errors import UserError
 from trainmark.plan.cases import Case
 from trainmark.store import records
 from trainmark.store.records import Ending, Trial
@@ -15,6 +18,8 @@ from trainmark.worker.protocol import Measurement, Spec
 class TrialFolder:
     def __init__(self, run: Path, case: Case, round_number: int) -> None:
         self.relative = f"trials/{case.id}/{round_number:03}"
+        if not re.fullmatch(r"\w[\w.-]*", case.id):
+            raise UserError(f"{run} is damaged: {case.id!r} is not the id of a case.")
         self.path = run / self.relative
         self._case, self._round = case, round_number
 
@@ -57,6 +62,9 @@ class TrialFolder:
             measurements = [self._measurement(n) for n in range(self._case.processes)] if measured else []
         except (OSError, KeyError, TypeError) as error:
             raise ValueError(error) from error
+        windows = [one.window for one in measurements if ending.status == "ok"]
+        if not all(one.items > 0 and 0 < one.seconds < math.inf for one in windows):
+            raise ValueError("a window has no rate")
         return Trial(self._round, ending, measurements, self.relative)
 
 

@@ -106,6 +106,25 @@ class Loop:
         periods = round(spec.window_seconds / (max(warm_up.step_seconds, 1e-7) * self.period))
         return max(periods, math.ceil(least / self.period)) * self.period
 
+    def iterate(self, spec: Spec, iterations: int) -> Window:
+        """A stated warm-up and then several windows, as one."""
+        steps = spec.steps or 1
+        warm_up = WarmUp(
+            spec.warmup_steps, spec.warmup_steps and spec.warmup_steps * self.pace(spec.warmup_steps), 0.0
+        )
+        self.engine.open_window()
+        gc.collect()
+        items, seconds = 0, []
+        for _ in range(iterations):
+            self.peers.gather(None)
+            start = self.clock()
+            items += self.run(steps)
+            self._rest()
+            seconds.append(self.clock() - start)
+        return Window(
+            steps * iterations, items, sum(seconds), 0.0, None, warm_up.steps, warm_up.seconds, seconds
+        )
+
     def pace(self, steps: int) -> float:
         """The seconds that a step takes, over about this many."""
         steps = max(1, steps // self.period) * self.period

@@ -59,6 +59,9 @@ class Spec:
     warmup_steps: int = 2
     warmup_seconds: float = 0.0
     timeout_seconds: float = 600.0
+    tuning: str = "tuned"  # "plain" is the textbook loop
+    iterations: int | None = None  # time so many windows of `steps`, after exactly `warmup_steps`
+    shares_evidence: bool = False  # every rank's result is the list of all ranks' measurements
 
     @property
     def processes(self) -> int:
@@ -106,6 +109,7 @@ class Window:
     drift: float | None  # the second half's rate over the first's, less one
     warmup_steps: int
     warmup_seconds: float
+    iteration_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

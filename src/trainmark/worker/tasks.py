@@ -100,7 +100,8 @@ def perform(task: str, arguments: dict[str, Any], events_fd: int) -> NoReturn:
 
     code = 1
     try:
-        emit("result", value=dataclasses.asdict(TASKS[task](emit, **arguments)))
+        value = TASKS[task](emit, **arguments)
+        emit("result", value=value if isinstance(value, list) else dataclasses.asdict(value))
         code = 0
     except BaseException as error:
         traceback.print_exc()

@@ -44,7 +44,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 
 def support(device: torch.device, precision: str) -> str:
     """The word "native" or "emulated", or why the device cannot compute in this precision."""
-    if precision == "fp32":
+    if precision in ("fp32", "default"):
         return "native"
     if precision == "tf32":
         return "native" if _is_ampere_or_later(device) else "tf32 needs an NVIDIA GPU, Ampere or later"
@@ -73,7 +73,7 @@ def fp32_modes(device: torch.device) -> dict[str, str]:
     return modes
 
 
-def configure(device: torch.device, precision: str, threads: int) -> dict[str, Any]:
+def configure(device: torch.device, precision: str, threads: int, tuning: str = "tuned") -> dict[str, Any]:
     """Set this process up for one trial, and return what was applied."""
     compat.require_supported_release()
     torch.set_num_threads(threads)
@@ -81,12 +81,17 @@ def configure(device: torch.device, precision: str, threads: int) -> dict[str, A
         module(device).set_device(device)
     if (answer := support(device, precision)) not in ("native", "emulated"):
         raise UnsupportedError(answer)
-    compat.set_tf32(precision == "tf32")
+    if precision != "default":
+        compat.set_tf32(precision == "tf32")
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         return {"cudnn_autotuning": torch.backends.cudnn.is_available()}
     # Gradients near zero would otherwise make a CPU's speed depend on the values of the weights.
-    return {"flush_denormals": torch.set_flush_denormal(True)} if device.type == "cpu" else {}
+    return (
+        {"flush_denormals": torch.set_flush_denormal(True)}
+        if device.type == "cpu" and tuning != "plain"
+        else {}
+    )
 
 
 class Clock:

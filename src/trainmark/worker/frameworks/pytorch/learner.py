@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...protocol import PartEvidence
+from ...protocol import PartEvidence, Spec
 from ...workload import SGD, Part
 from . import compat
 
@@ -25,11 +25,11 @@ def checksum(weights: list[Tensor]) -> str:
     return hashlib.sha256(repr(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
 
 
-def _make_optimizer(part: Part, weights: list[Tensor], kind: str) -> torch.optim.Optimizer:
+def _make_optimizer(part: Part, weights: list[Tensor], kind: str, tuning: str) -> torch.optim.Optimizer:
     name = type(part.optimizer).__name__
     options: dict[str, Any] = dataclasses.asdict(part.optimizer)
     sparse = any(getattr(module, "sparse", False) is True for module in part.module.modules())
-    if compat.has_fused(name, kind, weights) and not sparse:
+    if compat.has_fused(name, kind, weights) and not sparse and tuning != "plain":
         options["fused"] = True
     optimizer: torch.optim.Optimizer = getattr(torch.optim, name)(weights, **options)
     if isinstance(part.optimizer, SGD) and part.optimizer.momentum and options.get("fused"):
@@ -48,16 +48,16 @@ def _mean(values: list[float]) -> float | None:
 
 
 class Learner:
-    def __init__(self, name: str, part: Part, device: torch.device, *, scaled: bool, alone: bool) -> None:
+    def __init__(self, name: str, part: Part, device: torch.device, spec: Spec, *, alone: bool) -> None:
         self.name = name
         self.part = part
         self.weights: list[Tensor] = [w for w in part.module.parameters() if w.requires_grad]
-        self.optimizer = _make_optimizer(part, self.weights, device.type)
+        self.optimizer = _make_optimizer(part, self.weights, device.type, spec.tuning)
         self.losses: list[Tensor] = []
         # With several parts, a loss may flow through the others, which must get no gradient from it.
         self._inputs = None if alone else self.weights
         self._clips = part.clip_norm is not None or part.clip_value is not None
-        self._scaler = compat.make_scaler(device.type) if scaled else None
+        self._scaler = compat.make_scaler(device.type) if spec.precision == "fp16" else None
         self._one = torch.ones((), device=device)
         self._scales: list[Tensor] = []  # before the first update, then after each
         self._note_scale()

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from ...protocol import Rendezvous, Seat, Spec, UnsupportedError
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
-_MESSAGE_BYTES = 1024
 
 
 class Alone:
@@ -41,7 +40,7 @@ class Group:
             rendezvous.address,
             rendezvous.port,
             self._size,
-            is_master=seat.process == 0,
+            is_master=listener is not None,
             timeout=patience,
             master_listen_fd=listener,
         )
@@ -50,8 +49,12 @@ class Group:
         )
 
     def gather(self, value: Any) -> list[Any]:
-        message = list(json.dumps(value).encode().ljust(_MESSAGE_BYTES))
-        mine = torch.tensor(message, dtype=torch.uint8, device=self._device)
+        message = json.dumps(value).encode()
+        longest = int(self._gather([len(message)], torch.int64).max())
+        return [json.loads(row.tobytes()) for row in self._gather(list(message.ljust(longest)), torch.uint8)]
+
+    def _gather(self, values: list[int], dtype: torch.dtype) -> Any:
+        mine = torch.tensor(values, dtype=dtype, device=self._device)
         everyone = [torch.empty_like(mine) for _ in range(self._size)]
         dist.all_gather(everyone, mine)
-        return [json.loads(row.tobytes()) for row in torch.stack(everyone).cpu().numpy()]
+        return torch.stack(everyone).cpu().numpy()

@@ -55,13 +55,15 @@ class TorchTrainer(devices.Clock):
         for name, value in list(vars(workload).items()):
             if isinstance(value, Tensor):
                 setattr(workload, name, value.to(self.device))
-        if spec.ranks > 1:
-            for part in parts:
-                part.wrapped = STRATEGIES[spec.strategy].wrap(part, self.device)
         self.learners = {
-            part: Learner(name, part, self.device, scaled=spec.precision == "fp16", alone=len(parts) == 1)
+            part: Learner(name, part, self.device, spec, alone=len(parts) == 1)
             for part, name in parts.items()
         }
+        if spec.ranks > 1 or spec.strategy.startswith("horovod"):
+            strategy = STRATEGIES[spec.strategy]
+            for part, learner in self.learners.items():
+                part.wrapped = strategy.wrap(part)
+                learner.optimizer = strategy.wrap_optimizer(part, learner.optimizer)
         self._half_type = _HALF_TYPES.get(spec.precision)
         self._set_autocast = compat.autocast_switch(self.device.type)
         self.applied: dict[str, Any] = {

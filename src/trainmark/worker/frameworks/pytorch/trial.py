@@ -19,6 +19,7 @@ from ...data.images import Images, Tally
 from ...host.machine import allowed_cpus
 from ...loop import Loop
 from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec
+from ...strategies.horovod import HorovodPeers
 from ...workload import Workload
 from . import devices
 from .feed import ResidentFeed, StreamedFeed, open_feed
@@ -61,14 +62,19 @@ def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Arithme
 
 def run_trial(
     spec: Spec, seat: Seat, rendezvous: Rendezvous | None, listener: int | None, emit: Callable[..., None]
-) -> Measurement:
+) -> Any:
+    """This process's `Measurement`, or those of all as JSON if the spec says to share them."""
     device = devices.make(spec.device, seat.device_index)
-    applied = devices.configure(device, spec.precision, seat.threads)
+    applied = devices.configure(device, spec.precision, seat.threads, spec.tuning)
     identity = devices.identify(device)
     me = Member(seat.process, seat.host, identity.id, socket.gethostname())
 
     emit("phase", phase="meeting")
-    peers = Group(spec, seat, device, rendezvous, listener) if rendezvous else Alone()
+    peers: Group | HorovodPeers | Alone = Alone()
+    if spec.strategy.startswith("horovod"):
+        peers = HorovodPeers()
+    elif rendezvous:
+        peers = Group(spec, seat, device, rendezvous, listener)
     members = [Member(**member) for member in peers.gather(dataclasses.asdict(me))]
 
     emit("phase", phase="building")
@@ -82,16 +88,19 @@ def run_trial(
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
     loop = Loop(workload.step, trainer, feed, peers, workload.period, workload.is_rollout)
-    warm_up = loop.warm_up(spec)
-
-    emit("phase", phase="timing")
-    window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
+    if spec.iterations:
+        emit("phase", phase="timing")
+        window = loop.iterate(spec, spec.iterations)
+    else:
+        warm_up = loop.warm_up(spec)
+        emit("phase", phase="timing")
+        window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
 
     emit("phase", phase="checking")
     parts = [learner.evidence() for learner in trainer.learners.values()]
     arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
     solo_step_seconds = None
-    if spec.ranks > 1 and parts:
+    if spec.ranks > 1 and parts and not spec.iterations:
         # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
         trainer.stop_exchanging()
         peers.gather(None)
@@ -101,7 +110,7 @@ def run_trial(
     peers.gather(None)  # nobody leaves while another still needs the group
     images = feed.source if isinstance(feed, StreamedFeed) else None
     tally = images.tally if isinstance(images, Images) else Tally()
-    return Measurement(
+    measurement = Measurement(
         member=me,
         members=members,
         device_model=identity.model,
@@ -119,3 +128,7 @@ def run_trial(
         images_skipped=tally.skipped,
         unreadable=sorted(tally.unreadable)[:20],
     )
+    result = peers.gather(dataclasses.asdict(measurement)) if spec.shares_evidence else measurement
+    if isinstance(peers, HorovodPeers):
+        peers.close()
+    return result

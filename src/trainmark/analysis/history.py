@@ -1,0 +1,107 @@
+"""Each case over many runs."""
+
+import datetime
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from trainmark.analysis.references import readings
+from trainmark.analysis.report import make_report
+from trainmark.analysis.steps import find_alarms, find_steps
+from trainmark.plan.hosts import fold
+from trainmark.plan.references import DEVICES, SCORE
+from trainmark.store.records import FORMAT, Run
+from trainmark.system import differences
+from trainmark.system.differences import Difference
+
+
+@dataclass(frozen=True)
+class Point:
+    run: str
+    created: str
+    value: float | None
+    fault: str | None
+    alarm: str | None
+
+
+@dataclass(frozen=True)
+class Step:
+    run: str  # the first at the new level
+    created: str
+    ratio: float
+    changes: list[Difference]  # since the run before it
+
+
+@dataclass(frozen=True)
+class Series:
+    case: str
+    device: str
+    suite: str
+    unit: str
+    points: list[Point]
+    steps: list[Step]
+
+
+@dataclass(frozen=True)
+class History:
+    format: int
+    series: list[Series]
+    skipped: list[str]  # why some folders could not be read
+
+
+@dataclass(frozen=True)
+class _Seen:
+    run: str
+    created: str
+    value: float | None
+    fault: str | None
+    features: dict[str, str | None]
+
+
+def _series(case: str, device: str, suite: str, unit: str, seen: list[_Seen]) -> Series:
+    seen = sorted(seen, key=lambda one: (datetime.datetime.fromisoformat(one.created).timestamp(), one.run))
+    rated = [one for one in seen if one.value]
+    values = [one.value for one in rated if one.value]
+    found = find_steps(values)
+    alarms = dict(
+        zip((one.run for one in rated), find_alarms(values, [index for index, _ in found]), strict=True)
+    )
+    points = [Point(one.run, one.created, one.value, one.fault, alarms.get(one.run)) for one in seen]
+    steps = [
+        Step(
+            rated[n].run,
+            rated[n].created,
+            ratio,
+            differences.between(rated[n - 1].features, rated[n].features),
+        )
+        for n, ratio in found
+    ]
+    return Series(case, device, suite, unit, points, steps)
+
+
+def make_history(runs: Iterable[Run], skipped: list[str]) -> History:
+    """Of a run on many hosts, the median host counts."""
+    seen: dict[tuple[str, str, str, str], list[_Seen]] = {}
+    for run in runs:
+        report, setup = make_report(run), run.manifest.setup
+        if setup is None:
+            continue
+        stack_of = {case.id.partition("-host.")[0]: case.axes.stack for case in setup.cases}
+        grouped: dict[tuple[str, str, str], list[tuple[float | None, str | None]]] = {}
+        for one in readings(run, report):
+            if one.case != DEVICES and (one.value or one.case != SCORE):
+                grouped.setdefault((one.case, one.device, one.unit), []).append((one.value, one.fault))
+        hosts = fold({host for case in report.cases for host in case.hosts})
+        for (case, device, unit), own in grouped.items():
+            platform = setup.stacks.get(stack_of.get(case, ""), setup.platform)
+            features = {**differences.features(platform), "hosts": hosts, "trainmark": report.trainmark}
+            values = [value for value, _ in own if value]
+            value, fault = (statistics.median(values), None) if values else (None, own[0][1])
+            key = (
+                f"{case} at {setup.size}" if case == SCORE else case,
+                device,
+                f"{report.suite.name} {report.suite.version}",
+                unit,
+            )
+            seen.setdefault(key, []).append(_Seen(run.path, report.created, value, fault, features))
+    return History(FORMAT, [_series(*key, own) for key, own in seen.items()], skipped)

@@ -1,0 +1,193 @@
+"""Makes references from good runs, and checks a run against references."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from trainmark.analysis.intervals import prediction_reach
+from trainmark.analysis.report import Report, make_report
+from trainmark.errors import UserError, suggest
+from trainmark.plan.cases import case_id
+from trainmark.plan.references import DEVICES, SCORE, Reference, plain_name
+from trainmark.store.records import FORMAT, Run
+from trainmark.system.device import device_model
+
+LEAST_TOLERANCE, TOLERANCE_OF_FEW_RUNS, MOST_TOLERANCE = 0.05, 0.1, 0.5
+_LEAST_RUNS_FOR_A_SPREAD = 3
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One value of a run that a reference can name."""
+
+    device: str
+    case: str
+    host: str | None
+    unit: str
+    value: float | None
+    fault: str | None = None  # why there is no value
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: str
+    host: str | None
+    result: str  # "pass", "miss", "error" or "unchecked"
+    reason: str | None
+    value: float | None
+    unit: str
+    reference: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    format: int
+    run: str
+    passed: bool
+    checks: list[Outcome]
+
+
+def _suite(report: Report) -> str:
+    return f"{report.suite.name} {report.suite.version}"
+
+
+def readings(run: Run, report: Report) -> Iterator[Reading]:
+    device = str(report.device)
+    hosts = next(iter(run.platforms.values()), {})
+    working = {name: one for name, one in hosts.items() if device in one.software.backends}
+
+    def model(host: str | None) -> str:
+        return (host in working and device_model(working[str(host)], device)) or str(report.device_model)
+
+    for case in report.cases:
+        axes = dataclasses.replace(case.axes, host=None)
+        aliases = (case_id(case.workload, dataclasses.replace(axes, copies=1)), case.workload.lower())
+        value, fault = (case.rate.value, None) if case.rate else (None, f"{case.status}: {case.reason}")
+        yield Reading(
+            model(case.axes.host),
+            case_id(case.workload, axes),
+            case.axes.host,
+            case.unit,
+            value,
+            fault,
+            aliases,
+        )
+    scores = (
+        [(host.name, host.score) for host in report.fleet.hosts] if report.fleet else [(None, report.score)]
+    )
+    for name, score in scores:
+        why = "there is no whole score" if not score else "the score is modified" if score.modified else None
+        yield Reading(model(name), SCORE, name, SCORE, score.value if score and not why else None, why)
+    for name in dict.fromkeys(
+        [*hosts, *(host.name for host in (report.fleet.hosts if report.fleet else []))]
+    ):
+        backend = working[name].software.backends[device] if name in working else None
+        yield Reading(model(name), DEVICES, name, DEVICES, len(backend.devices) if backend else 0)
+
+
+def _judge(reading: Reading, reference: Reference) -> Outcome:
+    low, high = reference.bounds
+    result, reason = "pass", None
+    if plain_name(reference.unit).replace(" /", "/").replace("/ ", "/") != plain_name(reading.unit):
+        result, reason = "error", f"the reference is in {reference.unit}, and the result in {reading.unit}"
+    elif reading.value is None:
+        result, reason = "error", reading.fault
+    elif reading.value < low or (high is not None and reading.value > high):
+        side = "below" if reading.value < low else "above"
+        result, reason = "miss", f"{abs(reading.value / reference.value - 1):.1%} {side} the reference"
+    return Outcome(
+        reading.case, reading.host, result, reason, reading.value, reading.unit, reference.value, low, high
+    )
+
+
+def _matches(reference: Reference, own: Sequence[Reading], report: Report) -> list[Reading] | str:
+    """The readings that an entry is for, or why there are none."""
+    name = plain_name(reference.case)
+    if reference.size not in (None, report.size) or plain_name(
+        reference.suite or _suite(report)
+    ) != plain_name(_suite(report)):
+        return f"it is for another suite or size than {_suite(report)} at {report.size}"
+    found = [one for one in own if one.case == name] or [one for one in own if name in one.aliases]
+    if len(cases := dict.fromkeys(one.case for one in found)) > 1:
+        return f"it fits several cases. Name one of {', '.join(cases)}"
+    return found or f"it matches no case.{suggest(name, dict.fromkeys(one.case for one in own))}"
+
+
+def check(run: Run, references: Sequence[Reference]) -> Verdict:
+    report = make_report(run)
+    found, outcomes, checked = list(readings(run, report)) if report.cases else [], [], set()
+    for reference in references:
+        if own := [one for one in found if plain_name(one.device) == plain_name(reference.device)]:
+            matched = _matches(reference, own, report)
+            if isinstance(matched, str):
+                outcomes.append(
+                    Outcome(reference.case, None, "error", matched, None, reference.unit, reference.value)
+                )
+            else:
+                outcomes += [_judge(one, reference) for one in matched]
+                checked.update(matched)
+    for one in found:
+        if one not in checked and one.aliases:
+            result = "unchecked" if one.value else "error"
+            outcomes.append(
+                Outcome(one.case, one.host, result, one.fault or "it has no reference", one.value, one.unit)
+            )
+    faults = [f"bad hosts: {report.fleet.bad_hosts}"] if report.fleet and report.fleet.bad_hosts else []
+    faults += [] if report.complete else ["the run is not complete"]
+    if not any(one.aliases or one.case == SCORE for one in checked):
+        named = ", ".join(dict.fromkeys(one.device for one in references)) or "no device"
+        faults.append(f"no rate was checked: the run is on {report.device_model}, and the file has {named}")
+    outcomes += [Outcome("run", None, "error", fault, None, "") for fault in faults]
+    return Verdict(FORMAT, run.path, all(one.result in ("pass", "unchecked") for one in outcomes), outcomes)
+
+
+def tolerance(values: Sequence[float]) -> float:
+    """Wide enough for the next good run, by the spread between these, and for each of these."""
+    logs = [math.log(value) for value in values]
+    seen = max(abs(value / statistics.median(values) - 1) for value in values) + 0.01
+    if len(values) < _LEAST_RUNS_FOR_A_SPREAD:
+        return max(TOLERANCE_OF_FEW_RUNS, seen)
+    return max(LEAST_TOLERANCE, seen, min(MOST_TOLERANCE, -math.expm1(-prediction_reach(logs, 0.99))))
+
+
+def make_references(runs: Sequence[Run]) -> list[Reference]:
+    values: dict[tuple[str, str, str, str | None, str | None], list[float]] = {}
+    for run in runs:
+        report = make_report(run)
+        if not report.passed:
+            raise UserError(f"{run.path} is unfinished or has faults, so it is no reference. Leave it out.")
+        own: dict[tuple[str, str, str, str | None, str | None], list[float]] = {}
+        for one in readings(run, report):
+            size, suite = (report.size, _suite(report)) if one.case == SCORE else (None, None)
+            if one.value and not (one.case == DEVICES and report.device == "cpu"):
+                own.setdefault((one.device, one.case, one.unit, size, suite), []).append(one.value)
+        for key, by_host in own.items():
+            values.setdefault(key, []).append(statistics.median(by_host))
+    references = []
+    for (device, case, unit, size, suite), series in values.items():
+        lower = 0.0 if case == DEVICES else math.ceil(1000 * tolerance(series)) / 1000
+        if lower >= 1:
+            raise UserError(
+                f"{case} differs by more than twice between these runs. Give runs that are alike."
+            )
+        # Faster is seldom a fault, but much faster can mean that less work was done.
+        upper = 0.0 if case == DEVICES else max(0.25, 2 * lower)
+        value = max(series) if case == DEVICES else float(f"{statistics.median(series):.5g}")
+        references.append(
+            Reference(
+                device=device,
+                case=case,
+                value=value,
+                lower=0.0 - lower,
+                upper=upper,
+                unit=unit,
+                size=size,
+                suite=suite,
+            )
+        )
+    return references

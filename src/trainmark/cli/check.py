@@ -1,0 +1,71 @@
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainmark.cli.options import Junit
+from trainmark.cli.output import NOT_OK, Format, deliver
+from trainmark.errors import UserError
+
+if TYPE_CHECKING:
+    from trainmark.analysis.references import Verdict
+    from trainmark.analysis.report import Report
+    from trainmark.plan.references import Reference
+
+
+def check(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder or archive.")],
+    reference: Annotated[Path, typer.Option(metavar="FILE", help="The reference file.")],
+    junit: Junit = None,
+    format_name: Format = "text",
+) -> None:
+    """Check a run against references."""
+    from trainmark.plan.references import load_references
+    from trainmark.present.checks import VERDICT
+
+    verdict = _judge(run, load_references(reference), junit)
+    deliver(VERDICT.render(verdict, format_name))
+    raise typer.Exit(0 if verdict.passed else NOT_OK)
+
+
+def _judge(run: Path, references: list["Reference"], junit: Path | None) -> "Verdict":
+    from trainmark.analysis import references as analysis
+    from trainmark.present.checks import as_junit
+    from trainmark.store.archive import read_run
+
+    verdict = analysis.check(read_run(run), references)
+    if junit:
+        deliver(as_junit(verdict), junit)
+    return verdict
+
+
+def load_early(reference: Path | None, junit: Path | None) -> list["Reference"] | None:
+    """Before a run, so that a mistake in the file does not cost a night."""
+    from trainmark.plan.references import load_references
+
+    if junit and not reference:
+        raise UserError("--junit reports on a check. Give --reference FILE too.")
+    return load_references(reference) if reference else None
+
+
+def conclude(
+    report: "Report", references: list["Reference"] | None, junit: Path | None, format_name: str
+) -> bool:
+    """Prints a run's report, and its check if there are references. Returns whether all passed."""
+    from trainmark.present.checks import VERDICT
+    from trainmark.present.report import REPORT
+
+    if references is None:
+        deliver(REPORT.render(report, format_name))
+        return report.passed
+    verdict = _judge(Path(report.run), references, junit)
+    if format_name == "json":
+        deliver(
+            json.dumps({**dataclasses.asdict(report), "check": dataclasses.asdict(verdict)}, indent=2) + "\n"
+        )
+    else:
+        before = "" if format_name == "csv" else REPORT.render(report, format_name) + "\n"
+        deliver(before + VERDICT.render(verdict, format_name))
+    return report.passed and verdict.passed

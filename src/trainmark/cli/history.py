@@ -1,0 +1,38 @@
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from trainmark.cli.output import Format, Output, deliver
+from trainmark.errors import UserError
+
+if TYPE_CHECKING:
+    from trainmark.store.records import Run
+
+
+def history(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder of runs.")],
+    format_name: Format = "text",
+    output: Output = None,
+) -> None:
+    """Show each case over time, with its steps and alarms."""
+    from trainmark.analysis.history import make_history
+    from trainmark.present.history import HISTORY
+    from trainmark.store.folder import find_runs
+
+    skipped: list[str] = []
+
+    def runs() -> Iterator["Run"]:
+        for one in find_runs(folder):
+            try:
+                yield one.read()
+            except UserError as error:
+                skipped.append(str(error))
+
+    found = make_history(runs(), skipped)
+    if not found.series:
+        raise UserError(
+            f"{folder} holds no run with results. {' '.join(skipped[:1]) or 'Give a folder of runs.'}"
+        )
+    deliver(HISTORY.render(found, format_name), output)

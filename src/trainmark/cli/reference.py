@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainmark.cli.output import Output, deliver
+
+
+def reference(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Good runs; three or more give a spread.")
+    ],
+    output: Output = None,
+) -> None:
+    """Write a reference file from good runs."""
+    from trainmark.analysis.references import make_references
+    from trainmark.plan.references import as_toml
+    from trainmark.store.archive import read_run
+
+    distinct = dict.fromkeys(path.expanduser().resolve() for path in runs)
+    deliver(as_toml(make_references([read_run(path) for path in distinct]), len(distinct)), output)

@@ -1,0 +1,76 @@
+"""A reference file: the values that a device should reach."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from trainmark.plan import files
+from trainmark.plan.values import Line, Size
+
+SCORE, DEVICES = "score", "devices"
+USUAL_LOWER = -0.05
+
+
+def _fraction(value: Any) -> Any:
+    text = value.strip() if isinstance(value, str) else ""
+    return float(text[:-1]) / 100 if text.endswith("%") else value
+
+
+Fraction = Annotated[files.Number, BeforeValidator(_fraction)]
+
+
+def plain_name(text: str) -> str:
+    return " ".join(text.lower().split())
+
+
+class Reference(files.Table):
+    device: Line
+    case: Line  # a case's id, a workload that has one case, "score" or "devices"
+    value: Annotated[files.Number, Field(gt=0)]
+    lower: Annotated[Fraction, Field(gt=-1, lt=1)] | None = None
+    upper: Annotated[Fraction, Field(ge=0)] | None = None
+    unit: Line
+    size: Size | None = None  # these two say what a score is of
+    suite: Line | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float | None]:
+        """A lower fraction is below the value whichever sign it was written with."""
+        usual = 0.0 if plain_name(self.case) == DEVICES else USUAL_LOWER
+        lower = abs(usual if self.lower is None else self.lower)
+        return self.value * (1 - lower), None if self.upper is None else self.value * (1 + self.upper)
+
+
+class ReferenceFile(files.Table):
+    reference: Annotated[list[Reference], BeforeValidator(files.as_list)]
+
+    @model_validator(mode="after")
+    def _each_once(self) -> "ReferenceFile":
+        seen = set()
+        for one in self.reference:
+            if (key := (plain_name(one.device), plain_name(one.case), one.size, one.suite)) in seen:
+                raise ValueError(f"{one.case} on {one.device} has two entries. Remove one.")
+            seen.add(key)
+        return self
+
+
+def load_references(path: Path) -> list[Reference]:
+    return files.load(ReferenceFile, path.expanduser(), "reference").reference
+
+
+def as_toml(references: Sequence[Reference], runs: int) -> str:
+    lines = [
+        f"# Made by `trainmark reference` from {runs} run{'s' * (runs > 1)}.",
+        "# A result passes from value * (1 + lower) to value * (1 + upper).",
+    ]
+    for one in references:
+        fields = one.model_dump(exclude_none=True)
+        lines += [
+            "",
+            "[[reference]]",
+            *(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()),
+        ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,59 @@
+"""A run against its references."""
+
+import collections
+from xml.etree import ElementTree
+
+from trainmark.analysis.references import Verdict
+from trainmark.present.document import Document, Table, number, plain
+from trainmark.present.formats import View
+
+
+def _document(verdict: Verdict) -> Document:
+    counts = collections.Counter(one.result for one in verdict.checks)
+    rows = [
+        [
+            *(one.case, one.host, one.result, number(one.value), number(one.reference)),
+            *(number(one.low), number(one.high), one.unit, one.reason),
+        ]
+        for one in verdict.checks
+    ]
+    summary = ", ".join(f"{count} {name}" for name, count in counts.items())
+    host = "host" if any(one.host for one in verdict.checks) else ""
+    return [
+        Table(["case", host, "result", ">value", ">reference", ">from", ">to", "unit", ""], rows),
+        f"{'PASSED' if verdict.passed else 'FAILED'}: {summary}.",
+    ]
+
+
+def _sheet(verdict: Verdict) -> Table:
+    header = ["case", "host", "result", "reason", "value", "unit", "reference", "low", "high"]
+    return Table(header, [[getattr(one, name) for name in header] for one in verdict.checks])
+
+
+def as_junit(verdict: Verdict) -> str:
+    tags = {"miss": "failure", "error": "error", "unchecked": "skipped"}
+    counts = collections.Counter(one.result for one in verdict.checks)
+    totals = {
+        "tests": len(verdict.checks),
+        "failures": counts["miss"],
+        "errors": counts["error"],
+        "skipped": counts["unchecked"],
+    }
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {"name": "trainmark", **{k: str(n) for k, n in totals.items()}}
+    )
+    for one in verdict.checks:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=plain(one.host or "trainmark"), name=plain(one.case)
+        )
+        if one.result in tags:
+            ElementTree.SubElement(case, tags[one.result], message=plain(one.reason))
+        figures = f"{number(one.value)} {one.unit}; reference {number(one.reference)}, "
+        figures += f"from {number(one.low)} to {number(one.high)}"
+        ElementTree.SubElement(case, "system-out").text = plain(figures)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+VERDICT = View(_document, _sheet)

@@ -1,0 +1,64 @@
+"""Cases over time."""
+
+from trainmark.analysis.history import History, Series, Step
+from trainmark.present.document import Document, Items, Table, number, section
+from trainmark.present.formats import View
+
+_BARS = "_.-=^"
+_MOST_RUNS_DRAWN = 40
+
+
+def _trend(series: Series) -> str:
+    points = series.points[-_MOST_RUNS_DRAWN:]
+    values = [one.value for one in points if one.value]
+    low, high = 0.9 * min(values, default=0), 1.1 * max(values, default=0)
+    return "".join(
+        _BARS[int(len(_BARS) * (one.value - low) / (high - low))] if one.value else "x" for one in points
+    )
+
+
+def _step(series: Series, step: Step) -> str:
+    changes = "; ".join(map(str, step.changes)) or "Nothing that is recorded changed"
+    direction = "up" if step.ratio > 1 else "down"
+    return (
+        f"{series.case} on {series.device} stepped {direction} {abs(step.ratio - 1):.0%} "
+        f"at {step.run} ({step.created}). {changes}."
+    )
+
+
+def _document(history: History) -> Document:
+    rows = [
+        [
+            *(one.case, one.device, len(one.points), number(one.points[-1].value), one.unit, _trend(one)),
+            one.points[-1].fault or (one.points[-1].alarm and f"ALARM: {one.points[-1].alarm}"),
+        ]
+        for one in history.series
+    ]
+    alarms = [
+        [one.case, point.created, number(point.value), point.alarm, point.run]
+        for one in history.series
+        for point in one.points
+        if point.alarm
+    ]
+    return [
+        Table(["case", "device", ">runs", ">latest", "unit", "oldest to latest", ""], rows),
+        *section("Steps", Items([_step(one, step) for one in history.series for step in one.steps])),
+        *section("Alarms", Table(["case", "when", ">value", "against earlier runs", "run"], alarms)),
+        *section("Not read", Items(history.skipped)),
+    ]
+
+
+def _sheet(history: History) -> Table:
+    rows = []
+    for one in history.series:
+        steps = {step.run: step.ratio for step in one.steps}
+        rows += [
+            [one.case, one.device, one.suite, one.unit, *vars(p).values(), steps.get(p.run)]
+            for p in one.points
+        ]
+    return Table(
+        ["case", "device", "suite", "unit", "run", "created", "value", "fault", "alarm", "step"], rows
+    )
+
+
+HISTORY = View(_document, _sheet)

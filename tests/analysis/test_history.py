@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+from commands import run_json, trainmark
+from runs import PACKAGES, platform, write_run
+
+from trainmark.analysis.steps import find_alarms, find_steps
+
+
+@pytest.mark.parametrize("runs", [12, 30, 60])
+@pytest.mark.parametrize("factor", [0.85, 1.15])
+def test_a_15_percent_step_is_located_to_within_one_run(runs, factor):
+    chance, located = np.random.default_rng(runs), []
+    for _ in range(400):
+        values, at = chance.normal(1, 0.03, runs), chance.integers(3, runs - 2)
+        values[at:] *= factor
+        steps = find_steps(values.tolist())
+        located.append(len(steps) == 1 and abs(steps[0][0] - at) <= 1)
+    assert np.mean(located) >= 0.95
+
+
+@pytest.mark.parametrize("runs", [8, 30])
+def test_steady_runs_seldom_raise_an_alarm_or_show_a_step(runs):
+    histories = np.random.default_rng(1).normal(1, 0.03, (500, runs)).tolist()
+    steps = [[index for index, _ in find_steps(values)] for values in histories]
+    alarms = [bool(alarm) for pair in zip(histories, steps, strict=True) for alarm in find_alarms(*pair)[4:]]
+    assert np.mean(alarms) <= 0.02
+    assert sum(map(len, steps)) / (500 * runs) <= 0.01
+
+
+def test_one_bad_night_is_an_alarm_and_no_step_and_a_dip_is_two_steps():
+    values = [100, 101, 99, 100, 102, 100, 70, 99, 101, 100]
+    assert (find_steps(values), find_alarms(values, [])) == ([], [None] * 6 + ["slower"] + [None] * 3)
+    assert [index for index, _ in find_steps([*values[:6], 80, 81, 79, 80, *values[:6]])] == [6, 10]
+
+
+def test_history_names_what_changed_at_a_step(tmp_path):
+    for night, rate in enumerate([100, 101, 99, 100, 101, 80, 81, 80]):
+        machine = platform(packages={**PACKAGES, "torch": "2.0" if night < 5 else "2.1"})
+        write_run(
+            tmp_path / f"night{night}", lambda case, n, rate=rate: rate, machine, workloads="wlm", rounds=1
+        )
+    (tmp_path / "broken").mkdir()
+    (tmp_path / "broken" / "manifest.json").write_text("{")
+    history = run_json("history", tmp_path)
+    [series], [skipped] = history["series"], history["skipped"]
+    [step] = series["steps"]
+    assert (step["run"], step["ratio"]) == (str(tmp_path / "night5"), pytest.approx(0.8))
+    assert step["changes"] == [{"what": "torch", "baseline": "2.0", "other": "2.1"}]
+    assert [point["alarm"] for point in series["points"]] == [None] * 5 + ["slower", None, None]
+    assert "damaged" in skipped
+    assert "stepped down 20%" in trainmark("history", tmp_path).stdout
