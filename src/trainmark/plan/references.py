@@ -1,6 +1,7 @@
 """A reference file: the values that a device should reach."""
 
 import json
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,7 +24,7 @@ Fraction = Annotated[files.Number, BeforeValidator(_fraction)]
 
 
 def plain_name(text: str) -> str:
-    return " ".join(text.lower().split())
+    return " ".join(unicodedata.normalize("NFKC", text).lower().split())
 
 
 class Reference(files.Table):
