@@ -7,8 +7,9 @@ from runs import platform, write_run
 from trainmark.analysis.group import make_group_report
 from trainmark.analysis.report import make_report
 from trainmark.analysis.scaling import pays_up_to
+from trainmark.launch.acceptance import pairings
 from trainmark.present.report import REPORT
-from trainmark.store.records import Checks, Fingerprint, Group
+from trainmark.store.records import Checks, Fingerprint, Group, Link
 from trainmark.worker.facts import Card
 
 RATES = {1: 100, 2: 190, 4: 300, 8: 330}
@@ -59,14 +60,15 @@ def node(gpus=4, **odd):
     return platform(gpus=gpus, cards=[dataclasses.replace(cards[0], **odd), *cards[1:]])
 
 
-def fleet_report(tmp_path, machines, outcome, digests=None, hosts=40):
+def fleet_report(tmp_path, machines, outcome, digests=None, hosts=40, link=lambda pair: 1e9):
     options = {"workloads": "wlm", "each_host": True, "hosts": f"n[1-{hosts}]"}
     folder = write_run(tmp_path, outcome, {None: node(), **machines}, **options)
+    pairs = [pair for one in pairings([f"n{n}" for n in range(1, hosts + 1)], 0) for pair in one]
     prints = [
         Fingerprint("default", f"n{n}", {"GPU-0": "good", "GPU-1": (digests or {}).get(f"n{n}", "good")})
         for n in range(1, hosts + 1)
     ]
-    folder.add(1, Checks(prints, []))
+    folder.add(1, Checks(prints, [Link([*pair], link(pair)) for pair in pairs]))
     return make_report(folder.read())
 
 
@@ -100,6 +102,23 @@ def test_odd_hosts_and_devices_are_named_with_their_ids(tmp_path):
     }.items():
         assert words in faults[host]
     assert {case.axes.copies for case in report.cases} == {4}
+
+
+@pytest.mark.parametrize(("slow", "hosts"), [(3, 6), (5, 10), (7, 10)])
+def test_slow_hosts_are_named_even_when_they_are_many(tmp_path, slow, hosts):
+    report = fleet_report(
+        tmp_path, {}, lambda case, n: 50 if int(case.axes.host[1:]) <= slow else 100, hosts=hosts
+    )
+    assert report.fleet.bad_hosts == f"n[1-{slow}]"
+
+
+@pytest.mark.parametrize("across", [None, 1e6])
+def test_a_bad_path_between_sound_hosts_is_a_fault(tmp_path, across):
+    def link(pair):
+        return 1e9 if set(pair) in ({"n1", "n2"}, {"n3", "n4"}) else across
+
+    report = fleet_report(tmp_path, {}, lambda case, n: 100, hosts=4, link=link)
+    assert [(host.status, len(host.faults)) for host in report.fleet.hosts] == [("slow link", 2)] * 4
 
 
 def test_sockets_are_a_warning_only_between_hosts_that_have_rdma(tmp_path):

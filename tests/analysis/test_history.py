@@ -33,6 +33,20 @@ def test_one_bad_night_is_an_alarm_and_no_step_and_a_dip_is_two_steps():
     assert [index for index, _ in find_steps([*values[:6], 80, 81, 79, 80, *values[:6]])] == [6, 10]
 
 
+def test_a_lost_device_is_a_change_within_one_series(tmp_path):
+    for night in range(8):
+        rate, gpus = (100, 8) if night < 6 else (50, 7)
+        write_run(
+            tmp_path / f"n{night}",
+            lambda case, n, rate=rate: rate,
+            platform(gpus=gpus),
+            workloads="wlm",
+            rounds=1,
+        )
+    [series] = run_json("history", tmp_path)["series"]
+    assert series["steps"][0]["changes"] == [{"what": "devices", "baseline": "8", "other": "7"}]
+
+
 def test_history_names_what_changed_at_a_step(tmp_path):
     for night, rate in enumerate([100, 101, 99, 100, 101, 80, 81, 80]):
         machine = platform(packages={**PACKAGES, "torch": "2.0" if night < 5 else "2.1"})

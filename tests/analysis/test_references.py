@@ -51,14 +51,31 @@ def test_a_case_that_failed_or_never_ran_is_no_pass_even_without_a_reference(tmp
     assert (passed, found[:2]) == (False, ["pass", "error"])
 
 
-def test_a_workloads_name_must_fit_one_case(tmp_path):
-    assert results(tmp_path, [{}], batch="2,4")[1][0] == "error"
+@pytest.mark.parametrize("options", [{"batch": 4}, {"ranks": 8}, {"size": "tiny"}, {"precision": "bf16"}])
+def test_a_workloads_name_stands_only_for_its_usual_work(tmp_path, options):
+    assert results(tmp_path, [{}], **options)[1][0] == "error"
+
+
+def test_a_reference_for_another_version_of_the_suite_is_no_pass(tmp_path):
+    assert results(tmp_path, [{"suite": "classic 0"}])[1][0] == "error"
+
+
+def test_one_bad_night_cannot_widen_a_reference_without_end(tmp_path):
+    runs = [
+        write_run(tmp_path / str(rate), lambda case, n, rate=rate: rate, workloads="wlm").read()
+        for rate in (100, 101, 45)
+    ]
+    with pytest.raises(UserError, match="from 45 to 101"):
+        make_references(runs)
 
 
 def test_a_uniformly_slow_fleet_fails_on_every_host(tmp_path):
     entries = [{"device": "Card"}, {"device": "Card", "case": "devices", "value": 4, "unit": "devices"}]
     options = {"workloads": "wlm", "each_host": True, "hosts": "n[1-3]", "machine": platform(gpus=2)}
-    assert results(tmp_path, entries, lambda case, n: 80, **options) == (False, ["miss"] * 6)
+    assert results(tmp_path, entries, lambda case, n: 80, **options) == (
+        False,
+        [*["miss"] * 6, "error"],
+    )  # and no link was measured
 
 
 def test_references_from_good_runs_pass_them_and_catch_a_slow_one(tmp_path):
@@ -113,7 +130,8 @@ def test_run_checks_a_reference_in_the_same_command(tmp_path):
     from trainmark.worker.host.machine import cpu_model
 
     (tmp_path / "ref.toml").write_text(
-        f'[[reference]]\ndevice = "{cpu_model()}"\ncase = "wlm"\nvalue = 1e9\nunit = "sequences/s"'
+        f'[[reference]]\ndevice = "{cpu_model()}"\ncase = "wlm"\nvalue = 1e9\n'
+        'size = "tiny"\nunit = "sequences/s"'
     )
     report = run_json("run", "wlm", *TINY, "--quick", "--reference", "ref.toml", cwd=tmp_path, code=1)
     assert (report["cases"][0]["status"], report["check"]["checks"][0]["result"]) == ("ok", "miss")

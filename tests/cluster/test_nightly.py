@@ -58,7 +58,7 @@ def test_reframe_runs_both_library_tests_through_slurm_on_two_nodes(bed):
 def test_a_nightly_job_is_one_command(bed, folder):
     model = bed.json("doctor")["platform"]["host"]["cpu_model"]
     (folder / "ref.toml").write_text(
-        f'[[reference]]\ndevice = "{model}"\ncase = "lenet"\nvalue = 1e9\nunit = "images/s"'
+        f'[[reference]]\ndevice = "{model}"\ncase = "lenet"\nvalue = 1e9\nsize = "tiny"\nunit = "images/s"'
     )
     options = ["--quick", "--wait", "--reference", folder / "ref.toml", "--out", folder / "run"]
     report = bed.json("submit", "lenet", *TINY, *options, code=1)

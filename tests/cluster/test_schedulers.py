@@ -122,7 +122,7 @@ def test_split_partitions_and_stacks_make_one_table(bed, folder, stacks):
     )
     options = ["--site", site, "--stack", "old,new", "--ranks", "1,2", "--ranks-per-node", 1, "--quick"]
     options += ["--split", "--partition", "main,other", "--wait", "--out", folder / "run"]
-    report = bed.json("submit", "toy_reg", *SLURM, *TINY, *options)
+    report = bed.json("submit", "toy_reg", *SLURM, *TINY, *options, env={"SBATCH_PARTITION": "main"})
     assert len({case["id"] for case in report["cases"]}) == 8
     assert {(one["axis"], one["paired"]) for one in report["comparisons"]} == {
         ("stack", True), ("ranks", False), ("partition", False),

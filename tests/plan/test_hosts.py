@@ -18,7 +18,7 @@ def read(tmp_path, content):
         ("b\na\n", [("b", None), ("a", None)]),
         ("b\r\na\r\n".encode("utf-8-sig"), [("b", None), ("a", None)]),
         ("# ours\n\n   b  # first\n\ta", [("b", None), ("a", None)]),
-        ("b\na\nB\nb\n", [("b", 3), ("a", None)]),
+        ("b\na\nB\nb\n", [("b", 3), ("a", 1)]),
         ("b slots=8\na Slots = 2 max_slots=4\n", [("b", 8), ("a", 2)]),
         ("b:2\n10.0.0.1:1", [("b", 2), ("10.0.0.1", 1)]),
         ("z,gpu[01-02,07]:4", [("z", None), ("gpu01", 4), ("gpu02", 4), ("gpu07", 4)]),

@@ -1,6 +1,7 @@
 """Judges each host of an --each-host run against the others."""
 
 import collections
+import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from trainmark.worker.facts import Card, Platform
 SLOW_SHARE = 0.1
 SLOW_SHARE_OF_FEW_ROUNDS = 0.25
 SLOW_LINK_SHARE = 0.4
+SLOW_PAIR_SHARE = 0.1
 _FEW_ROUNDS = 3
 _LEAST_FOR_A_SPREAD = 5
 _CARD_FACTS = {"pcie_width": "a PCIe width of x{:g}", "power_limit_watts": "a power limit of {:g} W"}
@@ -43,9 +45,12 @@ class FleetVerdict:
 
 def _limit(values: Sequence[float], share: float) -> tuple[float, float]:
     """The fleet's usual value, and the one below which a member is slow."""
-    if len(values) >= _LEAST_FOR_A_SPREAD:
-        return statistics.median(values), intervals.slow_limit(values, share)
-    return statistics.median_high(values), (1 - share) * statistics.median_high(values)
+    usual, most = statistics.median_high(values), min(2 * share, 0.5)
+    upper = sorted(values)[-min(len(values), max(2, len(values) // 4))]
+    if usual < (1 - most) * upper:  # most are slow, so the median is no standard
+        return upper, (1 - most) * upper
+    limit = intervals.slow_limit(values, share) if len(values) >= _LEAST_FOR_A_SPREAD else math.inf
+    return usual, max((1 - most) * usual, min(limit, (1 - share) * usual))
 
 
 def _slow(results: Sequence[CaseResult], worst: dict[str, float]) -> Iterator[Fault]:
@@ -135,26 +140,49 @@ def _wrong_results(run: Run, device: str) -> Iterator[Fault]:
                 yield host, "wrong result", f"{device_id} gives the fingerprint {digest}, where {others}"
 
 
-def _latest_links(checks: Sequence[Checks]) -> dict[str, list[Link]]:
-    links: dict[str, list[Link]] = {}
+def _current_links(checks: Sequence[Checks]) -> list[Link]:
+    """A pair is out of date once either host has been measured again."""
+    links: list[Link] = []
     for one in checks:
-        found = collections.defaultdict(list)
-        for link in one.links:
-            for host in link.hosts:
-                found[host].append(link)
-        links.update(found)
+        again = {host for link in one.links for host in link.hosts}
+        links = [*(link for link in links if again.isdisjoint(link.hosts)), *one.links]
     return links
 
 
-def _bad_links(links: Mapping[str, Sequence[Link]], best: Mapping[str, float]) -> Iterator[Fault]:
-    """A slow pair could be either host's fault. A host that is slow with its best partner is at fault."""
+def _best_links(checks: Sequence[Checks]) -> dict[str, float]:
+    best: dict[str, float] = {}
+    for link in (link for one in checks for link in one.links):
+        for host in link.hosts if link.bytes_per_second else ():
+            best[host] = max(best.get(host, 0.0), link.bytes_per_second or 0.0)
+    return best
+
+
+def _bad_links(
+    hosts: Sequence[str], links: Sequence[Link], best: Mapping[str, float], known_bad: set[str]
+) -> Iterator[Fault]:
+    """A host that is slow with its best partner is at fault. A bad pair of sound hosts puts both in doubt."""
     usual, limit = _limit(list(best.values()), SLOW_LINK_SHARE) if best else (0.0, 0.0)
-    for host, own in links.items():
-        if host not in best:
-            yield host, "failed", f"it could exchange with no partner: {own[0].error}"
-        elif best[host] < limit:
+    errors = {host: link.error for link in links for host in link.hosts}
+    explained = known_bad | {host for host in hosts if best.get(host, 0) < limit or host not in best}
+    for host in hosts:
+        if host in best and best[host] < limit:
             rates = f"{best[host] / 1e6:,.1f} MB/s at best, and the fleet {usual / 1e6:,.1f}"
             yield host, "slow link", f"its link reaches {rates}"
+        elif host not in best and host in errors:
+            yield host, "failed", f"it could exchange with no partner: {errors[host]}"
+        elif host not in best and host not in known_bad and len(hosts) > 1:
+            yield host, "untested", "its link was not measured; retry it together with a healthy host"
+    for link in links:
+        rate = link.bytes_per_second
+        if explained.isdisjoint(link.hosts) and (rate or 0) < SLOW_PAIR_SHARE * usual:
+            found = (
+                f"reaches {rate / 1e6:,.1f} MB/s, and the fleet {usual / 1e6:,.1f}"
+                if rate
+                else f"failed: {link.error}"
+            )
+            yield from (
+                (host, "slow link", f"the path from {' to '.join(link.hosts)} {found}") for host in link.hosts
+            )
 
 
 def judge_fleet(
@@ -163,11 +191,7 @@ def judge_fleet(
     by_host: dict[str, list[CaseResult]] = collections.defaultdict(list)
     for result in results.values():
         by_host[str(result.axes.host)].append(result)
-    links = _latest_links(run.checks)
-    rates = {
-        host: [one.bytes_per_second for one in own if one.bytes_per_second] for host, own in links.items()
-    }
-    best = {host: max(own) for host, own in rates.items() if own}
+    links, best = _current_links(run.checks), _best_links(run.checks)
     worst: dict[str, float] = {}
     found: list[Fault] = [
         (host, one.status, str(one.reason))
@@ -180,7 +204,8 @@ def judge_fleet(
         found += _slow([results[case.id] for case in together], worst)
     for platforms in run.platforms.values():
         found += _odd_hardware(platforms, setup.device)
-    found += _bad_links(links, best)
+    if run.checks:
+        found += _bad_links(list(by_host), links, best, {host for host, _, _ in found})
 
     faults: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for host, kind, text in found:
@@ -201,5 +226,4 @@ def judge_fleet(
                 faults=list(faults[host]),
             )
         )
-    pairs = {id(link): link for own in links.values() for link in own}
-    return FleetVerdict(hosts, fold(host.name for host in hosts if host.faults), list(pairs.values()))
+    return FleetVerdict(hosts, fold(host.name for host in hosts if host.faults), links)

@@ -1,7 +1,7 @@
 """How a bid's run departs from the plan that the buyer handed out."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from trainmark.analysis.report import is_complete
 from trainmark.analysis.verification import first_failure, verify
@@ -68,8 +68,8 @@ def _trials(run: Run, setup: Setup) -> Iterator[str]:
                 yield f"{case.id} has a window that is shorter than the plan's"
 
 
-def find_departures(plan: Plan, suite: Suite, run: Run, workers: Mapping[str, str]) -> list[str]:
-    """`workers` has the digest of the code in the run's folder as "found", and of the buyer's as "wanted"."""
+def find_departures(plan: Plan, suite: Suite, run: Run, worker: str, buyers_worker: str) -> list[str]:
+    """The workers are the digests of the code in the run's folder and of the buyer's own."""
     manifest, setup = run.manifest, run.manifest.setup
     if setup is None:
         return ["the run never began"]
@@ -81,9 +81,9 @@ def find_departures(plan: Plan, suite: Suite, run: Run, workers: Mapping[str, st
     ]
     if digests.suite_digest(manifest.suite) != digests.suite_digest(suite):
         found.append(f"its suite ({manifest.suite.name} {manifest.suite.version}) is not the plan's")
-    if workers["found"] != manifest.digests.get("worker"):
+    if worker != manifest.digests.get("worker"):
         found.append("its copy of the worker was edited after the run began")
-    elif workers["found"] != workers["wanted"]:
+    elif worker != buyers_worker:
         found.append(f"its worker (trainmark {manifest.trainmark}) is not this trainmark's")
     size = plan.size or default_size(setup.device)
     if setup.size != size or plan.device not in ("auto", setup.device):

@@ -3,11 +3,12 @@
 import datetime
 import statistics
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainmark.analysis.references import readings
 from trainmark.analysis.report import make_report
 from trainmark.analysis.steps import find_alarms, find_steps
+from trainmark.plan.cases import case_id
 from trainmark.plan.hosts import fold
 from trainmark.plan.references import DEVICES, SCORE
 from trainmark.store.records import FORMAT, Run
@@ -85,16 +86,28 @@ def make_history(runs: Iterable[Run], skipped: list[str]) -> History:
     for run in runs:
         report, setup = make_report(run), run.manifest.setup
         if setup is None:
+            skipped.append(f"{run.path} never began.")
             continue
-        stack_of = {case.id.partition("-host.")[0]: case.axes.stack for case in setup.cases}
+        # Without its copies a case keeps its series when a node loses a device.
+        stack_of = {
+            case_id(one.workload, replace(one.axes, host=None, copies=1)): one.axes.stack
+            for one in setup.cases
+        }
         grouped: dict[tuple[str, str, str], list[tuple[float | None, str | None]]] = {}
         for one in readings(run, report):
             if one.case != DEVICES and (one.value or one.case != SCORE):
-                grouped.setdefault((one.case, one.device, one.unit), []).append((one.value, one.fault))
+                grouped.setdefault(((*one.aliases, one.case)[0], one.device, one.unit), []).append(
+                    (one.value, one.fault)
+                )
         hosts = fold({host for case in report.cases for host in case.hosts})
         for (case, device, unit), own in grouped.items():
             platform = setup.stacks.get(stack_of.get(case, ""), setup.platform)
-            features = {**differences.features(platform), "hosts": hosts, "trainmark": report.trainmark}
+            features = {
+                **differences.features(platform),
+                "hosts": hosts,
+                "devices": str(len(setup.platform.software.backends[setup.device].devices)),
+                "trainmark": report.trainmark,
+            }
             values = [value for value, _ in own if value]
             value, fault = (statistics.median(values), None) if values else (None, own[0][1])
             key = (

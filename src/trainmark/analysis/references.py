@@ -12,7 +12,7 @@ from trainmark.errors import UserError, suggest
 from trainmark.plan.cases import case_id
 from trainmark.plan.references import DEVICES, SCORE, Reference, plain_name
 from trainmark.store.records import FORMAT, Run
-from trainmark.system.device import device_model
+from trainmark.system.device import default_size, device_model
 
 LEAST_TOLERANCE, TOLERANCE_OF_FEW_RUNS, MOST_TOLERANCE = 0.05, 0.1, 0.5
 _LEAST_RUNS_FOR_A_SPREAD = 3
@@ -64,24 +64,21 @@ def readings(run: Run, report: Report) -> Iterator[Reading]:
     def model(host: str | None) -> str:
         return (host in working and device_model(working[str(host)], device)) or str(report.device_model)
 
-    for case in report.cases:
+    planned = run.manifest.setup.cases if run.manifest.setup else []
+    for case, plan in zip(report.cases, planned, strict=True):
         axes = dataclasses.replace(case.axes, host=None)
-        aliases = (case_id(case.workload, dataclasses.replace(axes, copies=1)), case.workload.lower())
+        aliases: tuple[str, ...] = (case_id(case.workload, dataclasses.replace(axes, copies=1)),)
+        if axes.ranks == 1 and axes.tuning == "tuned" and set(plan.modified) <= {"copies"}:
+            aliases += (case.workload.lower(),)  # any other case is other work than the name promises
         value, fault = (case.rate.value, None) if case.rate else (None, f"{case.status}: {case.reason}")
-        yield Reading(
-            model(case.axes.host),
-            case_id(case.workload, axes),
-            case.axes.host,
-            case.unit,
-            value,
-            fault,
-            aliases,
-        )
+        key = case_id(case.workload, axes)
+        yield Reading(model(case.axes.host), key, case.axes.host, case.unit, value, fault, aliases)
     scores = (
         [(host.name, host.score) for host in report.fleet.hosts] if report.fleet else [(None, report.score)]
     )
     for name, score in scores:
         why = "there is no whole score" if not score else "the score is modified" if score.modified else None
+        why = "the run has several scores; check its cases" if len(report.scores) > len(scores) else why
         yield Reading(model(name), SCORE, name, SCORE, score.value if score and not why else None, why)
     for name in dict.fromkeys(
         [*hosts, *(host.name for host in (report.fleet.hosts if report.fleet else []))]
@@ -112,6 +109,10 @@ def _matches(reference: Reference, own: Sequence[Reading], report: Report) -> li
         reference.suite or _suite(report)
     ) != plain_name(_suite(report)):
         return f"it is for another suite or size than {_suite(report)} at {report.size}"
+    if name == SCORE or any(name in one.aliases[1:] for one in own):
+        size = reference.size or default_size(str(report.device))
+        if size != report.size:
+            return f"it is for the size {size}, and the run is at {report.size}. State its `size`"
     found = [one for one in own if one.case == name] or [one for one in own if name in one.aliases]
     if len(cases := dict.fromkeys(one.case for one in found)) > 1:
         return f"it fits several cases. Name one of {', '.join(cases)}"
@@ -157,13 +158,18 @@ def tolerance(values: Sequence[float]) -> float:
 
 def make_references(runs: Sequence[Run]) -> list[Reference]:
     values: dict[tuple[str, str, str, str | None, str | None], list[float]] = {}
-    for run in runs:
-        report = make_report(run)
+    reports = [make_report(run) for run in runs]
+    if len(kinds := {f"{_suite(report)} at size {report.size}" for report in reports if report.size}) > 1:
+        raise UserError(f"The runs are of {' and '.join(sorted(kinds))}. Give runs of one suite and size.")
+    for run, report in zip(runs, reports, strict=True):
         if not report.passed:
             raise UserError(f"{run.path} is unfinished or has faults, so it is no reference. Leave it out.")
         own: dict[tuple[str, str, str, str | None, str | None], list[float]] = {}
         for one in readings(run, report):
-            size, suite = (report.size, _suite(report)) if one.case == SCORE else (None, None)
+            size, suite = (
+                report.size if one.case == SCORE else None,
+                None if one.case == DEVICES else _suite(report),
+            )
             if one.value and not (one.case == DEVICES and report.device == "cpu"):
                 own.setdefault((one.device, one.case, one.unit, size, suite), []).append(one.value)
         for key, by_host in own.items():
@@ -171,9 +177,10 @@ def make_references(runs: Sequence[Run]) -> list[Reference]:
     references = []
     for (device, case, unit, size, suite), series in values.items():
         lower = 0.0 if case == DEVICES else math.ceil(1000 * tolerance(series)) / 1000
-        if lower >= 1:
+        if lower > MOST_TOLERANCE:
             raise UserError(
-                f"{case} differs by more than twice between these runs. Give runs that are alike."
+                f"{case} ranges from {min(series):.4g} to {max(series):.4g} in these runs. "
+                "Leave out the odd ones."
             )
         # Faster is seldom a fault, but much faster can mean that less work was done.
         upper = 0.0 if case == DEVICES else max(0.25, 2 * lower)

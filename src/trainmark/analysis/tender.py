@@ -78,12 +78,9 @@ def _scores(reports: Mapping[str, Report]) -> dict[str, Score]:
 def rank_bids(
     plan: Plan, suite: Suite, weights: Suite | None, offers: Sequence[Offer], worker: str
 ) -> Tender:
-    other_data = _other_data(offers)
-    departures = {
-        one.run.path: find_departures(plan, suite, one.run, {"found": one.worker, "wanted": worker})
-        + other_data[one.run.path]
-        for one in offers
-    }
+    departures = {one.run.path: find_departures(plan, suite, one.run, one.worker, worker) for one in offers}
+    for path, found in _other_data([one for one in offers if not departures[one.run.path]]).items():
+        departures[path] += found
     fair = {
         one.run.path: (one.run, one.run.manifest.setup)
         for one in offers

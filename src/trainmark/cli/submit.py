@@ -58,6 +58,8 @@ def submit(
     shared.check_resume(
         resume, retry_failed, {**rest, "plan": plan, "out": out, "split": split, "dry_run": dry_run}
     )
+    if "hosts" in rest:
+        raise UserError("A job runs on the hosts that the scheduler gives it. Ask for some with --directive.")
     references = load_early(reference, junit)
     if reference and not (wait or dry_run):
         raise UserError("--reference needs --wait. Or check the run later, with `trainmark check`.")
@@ -68,7 +70,7 @@ def submit(
     if resume:
         path, queued = resume, _submit_again(resume, chosen, asked, rest, retry_failed)
     else:
-        wanted = make_plan(rest, plan)
+        wanted = make_plan(rest, plan).model_copy(update={"hosts": []})  # a file's are for `run`
         site, suite = load_site(wanted.site), load_suite(wanted.suite)
         pieces = divide(wanted, suite, site.job.model_copy(update=asked.given()), split)
         chosen, out = (
@@ -96,8 +98,6 @@ def _submit_again(
     from trainmark.store.group import open_runs
 
     moved = files.from_options(Plan, where)
-    if moved.hosts:
-        raise UserError("A job runs on the hosts that the scheduler gives it. Ask for some with --directive.")
     arguments = [f"--{name}={value}" for name, value in moved.given().items()] + ["--retry-failed"] * retry
     folders, wanted = open_runs(path), []
     if len(asked.partition) > 1 or (len(folders) > 1 and (asked.partition or asked.nodes)):

@@ -83,7 +83,7 @@ def _parse_line(line: str) -> Iterator[HostEntry]:
 
 
 def parse_hosts(text: str) -> list[HostEntry]:
-    """In order of first mention. A name that is repeated has a slot for each mention."""
+    """In order of first mention. If any name is repeated, each mention is a slot."""
     lines = text.split("\n")
     if is_json := text.lstrip().startswith("["):
         try:
@@ -93,11 +93,13 @@ def parse_hosts(text: str) -> list[HostEntry]:
         if not all(isinstance(line, str) for line in lines):
             raise ValueError('a JSON array must hold only names. Write ["n1", "n2"].')
     found: dict[str, HostEntry] = {}
+    repeats = False
     for number, line in enumerate(lines, 1):
         try:
             for entry in _parse_line(line):
                 if earlier := found.get(entry.name.lower()):
                     entry = HostEntry(earlier.name, (earlier.slots or 1) + (entry.slots or 1))
+                    repeats = True
                 found[entry.name.lower()] = entry
         except ValueError as error:
             place = f"{'entry' if is_json else 'line'} {number}: " if len(lines) > 1 else ""
@@ -106,7 +108,7 @@ def parse_hosts(text: str) -> list[HostEntry]:
             raise ValueError(f"this is over the limit of {MOST_HOSTS:,} hosts.")
     if not found:
         raise ValueError(f"no host is named. {_FORMS}")
-    return list(found.values())
+    return [HostEntry(one.name, one.slots or 1) if repeats else one for one in found.values()]
 
 
 def read_host_file(path: Path) -> list[HostEntry]:

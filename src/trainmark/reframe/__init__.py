@@ -99,6 +99,7 @@ class trainmark_suite_check(rfm.RunOnlyRegressionTest):
             else []
         )
         self.executable_opts = [*map(shlex.quote, options), *self.executable_opts]
+        self.prerun_cmds = [*self.prerun_cmds, "rm -rf run report.json"]  # of a stage folder that was kept
         self.postrun_cmds = [
             f"{_TRAINMARK} report run --format=json --output=report.json",
             *self.postrun_cmds,

@@ -35,7 +35,7 @@ def _quote(text: str) -> str:
     return text if re.fullmatch(r"[\w.:@=,+-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
 
 
-def directives(job: JobOptions) -> list[str]:
+def _options(job: JobOptions) -> dict[str, str]:
     values = {
         "job-name": "trainmark",
         "nodes": job.nodes,
@@ -48,12 +48,21 @@ def directives(job: JobOptions) -> list[str]:
         "account": job.account,
         "partition": job.partition and job.partition[0],
     }
-    options = [f"--{name}={_quote(str(value))}" for name, value in values.items() if value]
+    return {name: str(value) for name, value in values.items() if value}
+
+
+def directives(job: JobOptions) -> list[str]:
+    options = [f"--{name}={_quote(value)}" for name, value in _options(job).items()]
     return [f"#SBATCH {line}" for line in (*options, *["--exclusive"] * job.exclusive, *job.directive)]
 
 
 def submit(script: Path, job: JobOptions) -> str:
-    answer = base.call([PROGRAM, "--parsable", str(script)], script.parent)
+    # A variable such as SBATCH_PARTITION would override the script, but not the command line.
+    options = _options(job)
+    firm = [
+        f"--{name}={options[name]}" for name in ("partition", "account", "time", "signal") if name in options
+    ]
+    answer = base.call([PROGRAM, "--parsable", *firm, str(script)], script.parent)
     found = re.search(r"^(\d+)(;.*)?$", answer.output, re.MULTILINE)
     if not (answer.ok and found):
         raise base.refusal("Slurm", answer)
