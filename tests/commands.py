@@ -71,6 +71,14 @@ def run_json(*arguments, code=0, **options):
     return json.loads(done.stdout)
 
 
+def distances_from_ddp(ranks, *strategies, python=sys.executable):
+    command = [python, ROOT / "tests" / "ranks.py", str(ranks), *strategies]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "src")}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
 def by_workload(report):
     return {case["workload"]: case for case in report["cases"]}
 

@@ -70,6 +70,12 @@ class Answers:
     def describe(self, path):
         return Description()
 
+    def try_strategy(self, path):
+        pass
+
+    def try_shaping(self):
+        pass
+
     def prepare(self, path):
         kind = "text" if path.endswith(".txt") else "images"
         return Source(kind, kind, path, "", "digest", 100)

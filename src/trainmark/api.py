@@ -1,7 +1,22 @@
-"""What a user's own workload imports. This module needs PyTorch."""
+"""What a user's own workload, strategy or training script imports. This module needs PyTorch."""
 
 from .worker.data.images import Images
+from .worker.data.pairs import Pairs
 from .worker.protocol import UnsupportedError
+from .worker.strategies.base import Strategy
+from .worker.strategies.p3.optimizer import priority
 from .worker.workload import SGD, Adam, AdamW, Part, Trainer, Workload
 
-__all__ = ["SGD", "Adam", "AdamW", "Images", "Part", "Trainer", "UnsupportedError", "Workload"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Images",
+    "Pairs",
+    "Part",
+    "Strategy",
+    "Trainer",
+    "UnsupportedError",
+    "Workload",
+    "priority",
+]

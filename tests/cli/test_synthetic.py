@@ -66,7 +66,7 @@ def test_under_torchrun_only_rank_0_prints_and_saves(tmp_path):
     ("options", "env", "code", "words"),
     [
         (["--model", "resnet5"], {}, 2, "Did you mean 'resnet50'"),
-        (["--strategy", "horovod", "--ranks", 2], {}, 2, "horovodrun"),
+        (["--strategy", "horovod", "--ranks", 2], {}, 1, "has no Horovod"),
         (["--use-adasum"], {}, 1, "no Horovod"),
         (["--model", "squeezenet1_1"], {"ONEDNN_DEFAULT_FPMATH_MODE": "BF16"}, 1, "ran in bf16"),
     ],

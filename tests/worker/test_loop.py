@@ -32,7 +32,7 @@ class Machine:
     def seconds_between(self, first, second):
         return second - first
 
-    def scaler_settled(self):
+    def settled(self):
         return self.steps >= self.settles_after
 
     def gather(self, value):

@@ -73,7 +73,7 @@ def test_skipped_updates_are_counted_and_spoil_nothing():
     def update(factor):
         with trainer.stepping():
             trainer.update(part, factor * part(torch.ones(1, 4)).float().sum())
-        return trainer.scaler_settled()
+        return trainer.settled()
 
     assert [update(factor) for factor in (1e9, 0.01, 0.01)] == [False, False, True]
     trainer.open_window()

@@ -15,7 +15,7 @@ from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
 from trainmark.system.differences import Difference
 
-_WORK = ("batch", "precision", "data", "data content", "workload file")
+_WORK = ("batch", "precision", "data", "data content", "workload file", "strategy", "link_rate")
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
     f"A verdict therefore needs a difference of {UNPAIRED_MARGIN:.0%}."
@@ -109,6 +109,7 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
         "threads": str(result.threads),
         "data content": source.digest[:8] if source else None,
         "workload file": case.definition.digest and case.definition.digest[:8],
+        "strategy file": case.strategy_digest and case.strategy_digest[:8],
     }
 
 

@@ -20,7 +20,13 @@ _LEAST_WINDOW_SHARE = 0.25
 
 def _work_of(case: Case) -> tuple[object, ...]:
     axes = dataclasses.replace(case.axes, stack="", host=None)  # the software is the vendor's to choose
-    return case.workload, axes, case.weight, case.definition.digest or repr(case.definition)
+    return (
+        case.workload,
+        axes,
+        case.weight,
+        case.definition.digest or repr(case.definition),
+        case.strategy_digest,
+    )
 
 
 def _cases(plan: Plan, suite: Suite, setup: Setup) -> Iterator[str]:

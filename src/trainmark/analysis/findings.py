@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trainmark.analysis import communication
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case
 from trainmark.plan.hosts import fold
@@ -76,6 +77,7 @@ def _rank_findings(
 
 def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
     yield from _load_findings(trials)
+    yield from communication.findings(case, result.communication, trials)
     windows = [trial.measurements[0].window for trial in trials]
     drifts = [
         one.drift for one in windows if one.drift is not None and one.seconds >= _LEAST_SECONDS_FOR_DRIFT

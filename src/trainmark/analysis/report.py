@@ -19,6 +19,7 @@ from trainmark.worker.facts import Platform
 @dataclass(frozen=True)
 class DataUse:
     name: str
+    kind: str
     format: str
     items: int
     classes: int | None
@@ -87,6 +88,7 @@ def _data_uses(setup: Setup) -> list[DataUse]:
     return [
         DataUse(
             name,
+            source.kind,
             source.format,
             source.items,
             source.classes if source.kind == "images" else None,

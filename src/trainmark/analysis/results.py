@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import intervals
+from trainmark.analysis import communication, intervals, losses
+from trainmark.analysis.communication import Communication
 from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.losses import Loss
 from trainmark.analysis.verification import verify
 from trainmark.plan.cases import Axes, Case
 from trainmark.store.records import Trial
@@ -45,6 +47,8 @@ class CaseResult:
     devices: list[str] = field(default_factory=list)
     transports: list[str] = field(default_factory=list)
     copy_rates: list[float] = field(default_factory=list)
+    communication: Communication | None = None
+    losses: list[Loss] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     rounds: list[RoundResult] = field(default_factory=list)
     log: str | None = None  # the folder of the first trial that went wrong
@@ -78,6 +82,7 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
         "parameters": sum(part.parameters for part in first.parts),
         "applied": first.applied,
         "details": first.details,
+        "strategy": first.exchange.details if first.exchange else None,
     }
 
 
@@ -117,6 +122,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
             slow_rounds=[one.round for one in rounds if one.rate is not None and one.rate < limit],
             data_wait=min(1.0, statistics.median(waits)),
             copy_rates=[statistics.median(map(process_rate, copy)) for copy in copies],
+            communication=communication.summarise(trials),
+            losses=losses.summarise(case, trials),
         )
     weight = int(case.weight) if float(case.weight).is_integer() else case.weight
     return CaseResult(

@@ -11,6 +11,9 @@ LEAST_PRECISION_SHARE = 0.9
 LEAST_DEVICE_SHARE = 0.99
 MOST_SKIPPED_UPDATES = 0.1
 MOST_UNREADABLE_IMAGES = 0.01
+LEAST_COUNTED_SHARE = 0.9
+MOST_OVER_SHAPED_RATE = 1.25  # a link that has rested lets a burst through
+_LEAST_GRADIENT_SHARE = 0.01  # for a strategy whose traffic cannot be seen
 
 Measurements = Sequence[Measurement]
 
@@ -110,12 +113,38 @@ def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
     if len({one.window.steps for one in measurements}) > 1:
         failures.append("the ranks timed different numbers of steps")
     replicas = {tuple(part.checksum for part in one.parts) for one in measurements}
-    equal = len(replicas) == 1 if case.axes.ranks > 1 and case.definition.trains else None
+    are_separate = any(one.exchange and not one.exchange.trains_one_model for one in measurements)
+    equal = (
+        len(replicas) == 1 if case.axes.ranks > 1 and case.definition.trains and not are_separate else None
+    )
     if equal is False:
         failures.append(
             "the ranks ended with different parameters; is the Part called, rather than its module?"
         )
     return _judge(failures, members=[vars(member) for member in members], parameters_equal=equal)
+
+
+def _link(shaped_bits_per_second: float, measurements: Measurements) -> Check:
+    """Ranks that found another way to each other would report a slow link's rate that it cannot give."""
+    exchanges = [one.exchange for one in measurements if one.exchange]
+    if not exchanges:
+        return _judge(["the shaped link's counters were not read"])
+    first, failures = exchanges[0], []
+    least = _LEAST_GRADIENT_SHARE * first.gradient_bytes if first.trains_one_model else 0.0
+    needed = sum(one.bytes_per_step for one in exchanges) * measurements[0].window.steps or least
+    counted = sum(one.counted_bytes or 0 for one in exchanges)
+    measured = 8 * first.link.bytes_per_second
+    if not counted or counted < LEAST_COUNTED_SHARE * needed:
+        failures.append(
+            f"the shaped link's counters show {counted:,} bytes where {needed:,.0f} had to be sent; "
+            "the ranks found another way to each other"
+        )
+    if measured > MOST_OVER_SHAPED_RATE * shaped_bits_per_second:
+        failures.append(
+            f"an all-reduce ran at {measured / 1e6:,.0f} Mbit/s "
+            f"over a link of {shaped_bits_per_second / 1e6:,g}"
+        )
+    return _judge(failures, counted_bytes=counted, needed_bytes=needed, bits_per_second=measured)
 
 
 def _input(measurements: Measurements) -> Check:
@@ -141,6 +170,11 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
             _distributed(case, device, measurements)
             if case.processes > 1
             else Check("not applicable", "there is one process")
+        ),
+        "link": (
+            _link(case.link_bits_per_second, measurements)
+            if case.link_bits_per_second
+            else Check("not applicable", "no link is shaped")
         ),
         "input": _input(measurements),
     }

@@ -34,7 +34,13 @@ PLAN = {
     "batch": many("N,...", "Axis: the batch of each rank."),
     "precision": many("P,...", "Axis: fp32, tf32, fp16 or bf16."),
     "ranks": many("N,...", "Axis: data-parallel processes."),
-    "data": many("PATH", "Axis, by repeating: class folders of images, IDX files or a text."),
+    "strategy": many(
+        "NAME[:MB],...", "Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, none or your own .py file."
+    ),
+    "link_rate": many("RATE,...", "Axis: join local ranks by links of 100mbit, 1gbit, ..., or none."),
+    "data": many(
+        "PATH", "Axis, by repeating: class folders of images, IDX files, a text or a parallel corpus."
+    ),
     "stack": many("NAME,...", "Axis: software stacks of the site file."),
     "global_batch": one("N", "Split this batch over the ranks: strong scaling."),
     "ranks_per_node": one("N", "Fill each host with this many ranks. [default: its devices]"),

@@ -56,10 +56,6 @@ def synthetic(
     own = files.from_options(Synthetic, given({name: options.pop(name) for name in _OWN}))
     if guest and ranks not in (None, guest.size):
         raise UserError(f"--ranks {ranks} is not the {guest.size} that the launcher started. Leave it out.")
-    if own.exchange.startswith("horovod") and not guest and (ranks or 1) > 1:
-        raise UserError(
-            "Horovod's ranks need its own launcher. Use horovodrun or mpirun in place of --ranks."
-        )
     plan = synthetic_plan(
         own, guest.size if guest else ranks or 1, given({**options, **({"device": "cpu"} if no_cuda else {})})
     )

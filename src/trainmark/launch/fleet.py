@@ -14,7 +14,7 @@ from trainmark.store.records import Survey
 from trainmark.system.device import choose_device
 from trainmark.system.network import NoNetworkError, choose_interfaces
 from trainmark.worker.facts import Platform
-from trainmark.worker.protocol import Description, Source
+from trainmark.worker.protocol import Description, Nothing, Source
 
 _DATA_SECONDS = 6 * 3600.0
 
@@ -94,6 +94,16 @@ class Fleet:
         return self.workshop.ask(
             Description, "describe", self.first, START_SECONDS, f"Loading {path}", definition=path
         )
+
+    def try_strategy(self, path: str) -> None:
+        self.workshop.ask(
+            Nothing, "try_strategy", self.first, START_SECONDS, f"Loading {path}", definition=path
+        )
+
+    def try_shaping(self) -> None:
+        answer = self.workshop.ask_each(Nothing, "try_shaping", {self.first: {}}, START_SECONDS)[self.first]
+        if isinstance(answer, Failure):
+            raise UserError(f"{answer.reason}.")
 
     def prepare(self, path: str) -> Source:
         cache, doing = str(self.workshop.paths.cache), f"Reading --data {path}"

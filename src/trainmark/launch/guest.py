@@ -146,7 +146,7 @@ def run_as_guest(folder: RunFolder, cluster: Cluster, guest: Guest, stop: Stop) 
         arguments = {"spec": dataclasses.asdict(spec), "seat": dataclasses.asdict(seat)}
         variables = {} if "GLOO_SOCKET_IFNAME" in host.environment else {"GLOO_SOCKET_IFNAME": interface}
         process = Process(workshop.agents[fleet.first], "trial", arguments, trial.log(guest.rank), variables)
-        meeting = None if spec.strategy.startswith("horovod") else _meeting(guest, address, note, stop)
+        meeting = None if spec.uses_horovod else _meeting(guest, address, note, stop)
 
         def announce(port: int) -> None:
             try:

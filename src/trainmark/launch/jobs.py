@@ -35,6 +35,7 @@ class Meeting:
     address: str  # that the others dial
     bind: str | None  # None if the port is someone else's to hold
     port: int = 0
+    link_bits_per_second: float | None = None  # in a private network of such links
 
 
 @dataclass
@@ -128,7 +129,7 @@ class Job:
     def handle(self, agent: Agent, message: dict[str, Any]) -> None:
         event = message["event"]
         if event == "listening" and "error" in message:
-            self._fail(Failure("failed", f"{agent.label}: {message['error']}"))
+            self._fail(Failure(message.get("status", "failed"), f"{agent.label}: {message['error']}"))
         elif event == "listening" and self._stage == "listening":
             self._on_listening(message["port"])
             self._start(message["port"])
@@ -192,7 +193,11 @@ class Job:
             self._started = time.monotonic()
             self._deadline = self._started + self._timeout_seconds
             if self._meeting and self._meeting.bind:
-                self.agents[0].send("listen", address=self._meeting.bind, port=self._meeting.port)
+                rate = self._meeting.link_bits_per_second
+                shaped = rate and {"ranks": len(self.processes), "bits_per_second": rate}
+                self.agents[0].send(
+                    "listen", address=self._meeting.bind, port=self._meeting.port, shaped=shaped
+                )
                 self._stage = "listening"
             else:
                 self._start(self._meeting.port if self._meeting else None)

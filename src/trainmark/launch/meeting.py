@@ -10,12 +10,25 @@ from typing import Any
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import Job, Meeting, Process
 from trainmark.system.network import choose_interfaces
-from trainmark.worker.protocol import Seat, Spec
+from trainmark.worker.protocol import SHAPED_ADDRESS, SHAPED_INTERFACE, Seat, Spec
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _NCCL_PATH = re.compile(r"NCCL INFO .*? via (NET/[A-Za-z][\w ]*?|P2P|SHM)(?=[/\s]*(?:/|$))", re.MULTILINE)
 _NCCL_NETWORK = re.compile(r"NCCL INFO Using network (\S.*?)\s*$", re.MULTILINE)
 _MOST_LOG_BYTES = 1 << 22
+# Ranks of one machine have faster ways to each other than the shaped link. These close them.
+_SOCKETS_ONLY = {
+    "GLOO_SOCKET_IFNAME": SHAPED_INTERFACE,
+    "NCCL_SOCKET_IFNAME": f"={SHAPED_INTERFACE}",
+    "NCCL_SOCKET_FAMILY": "AF_INET",
+    "NCCL_NET": "Socket",
+    **dict.fromkeys(("NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE", "NCCL_IB_DISABLE"), "1"),
+    **dict.fromkeys(("NCCL_NVLS_ENABLE", "NCCL_MNNVL_ENABLE"), "0"),
+    **dict.fromkeys(("FI_PROVIDER", "UCX_TLS"), "tcp"),
+    **dict.fromkeys(
+        ("FI_TCP_IFACE", "UCX_NET_DEVICES", "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE"), SHAPED_INTERFACE
+    ),
+}
 
 
 def _arrange(fleet: Fleet, stack: str, seats: Sequence[Seat]) -> tuple[Meeting, dict[str, dict[str, str]]]:
@@ -49,7 +62,10 @@ def make_job(
     log_of: Callable[[int], Path],
     on_event: Callable[[int, dict[str, Any]], None] = lambda process, event: None,
 ) -> Job:
-    meeting, variables = _arrange(fleet, stack, seats)
+    if rate := spec_on(seats[0].host).link_bits_per_second:
+        meeting, variables = Meeting(SHAPED_ADDRESS, SHAPED_ADDRESS, 0, rate), {seats[0].host: _SOCKETS_ONLY}
+    else:
+        meeting, variables = _arrange(fleet, stack, seats)
     processes = []
     for seat in seats:
         spec, environment = spec_on(seat.host), dict(variables[seat.host])

@@ -8,16 +8,25 @@ from trainmark.launch.fleet import Fleet
 from trainmark.plan import cases, placement, selection
 from trainmark.plan.plan import Plan, timing
 from trainmark.plan.suite import Suite
-from trainmark.plan.values import DataPath, is_file_name
+from trainmark.plan.values import DataPath
 from trainmark.store.records import Run, Setup
 from trainmark.system import differences
 from trainmark.system.device import default_size, device_model
 from trainmark.worker.facts import Platform
-from trainmark.worker.protocol import Source
+from trainmark.worker.protocol import Source, is_file_name
 
 
 def _data_paths(plan: Plan, suite: Suite) -> list[DataPath]:
     return [*plan.data, *(entry.data for entry in selection.select(plan, suite).values() if entry.data)]
+
+
+def _strategy_files(plan: Plan) -> list[str]:
+    return list(dict.fromkeys(one.definition for one in plan.strategy if is_file_name(one.definition)))
+
+
+def _check_shaping(plan: Plan, fleet: Fleet) -> None:
+    if any(link.bits_per_second for link in plan.link_rate):
+        fleet.try_shaping()
 
 
 def input_folders(plan: Plan, suite: Suite) -> list[Path]:
@@ -27,6 +36,7 @@ def input_folders(plan: Plan, suite: Suite) -> list[Path]:
         for entry in selection.select(plan, suite).values()
         if is_file_name(entry.workload or "")
     ]
+    files += _strategy_files(plan)
     paths = [Path(str(name)) for name in (*files, *(data.path for data in _data_paths(plan, suite)))]
     return [path if path.is_dir() else path.parent for path in paths]
 
@@ -51,6 +61,9 @@ def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
         stacks.setdefault(stack, platform)
     classifiers = sorted({name for platform in stacks.values() for name in platform.software.classifiers})
     selected = selection.define(selection.select(plan, suite), suite, classifiers, fleet.describe)
+    for path in _strategy_files(plan):
+        fleet.try_strategy(path)
+    _check_shaping(plan, fleet)
     sources = _prepare(fleet, _data_paths(plan, suite))
     found = cases.expand(
         selected, plan, size, device, fleet.nodes(fleet.first[0], device, plan.ranks_per_node), sources
@@ -110,6 +123,10 @@ def check_resumable(run: Run, setup: Setup, fleet: Fleet, afresh: Collection[str
     files = {
         case.definition.definition: case.definition.digest for case in setup.cases if case.definition.digest
     }
+    files.update(
+        {case.strategy.definition: case.strategy_digest for case in setup.cases if case.strategy_digest}
+    )
+    _check_shaping(run.manifest.plan, fleet)
     changes += [
         f"{path} has changed" for path, digest in files.items() if selection.file_digest(path) != digest
     ]

@@ -29,7 +29,10 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
         device=setup.device,
         ranks=axes.ranks,
         copies=axes.copies,
-        strategy=axes.strategy,
+        strategy=case.strategy.definition,
+        strategy_digest=case.strategy_digest,
+        strategy_megabytes=case.strategy.megabytes,
+        link_bits_per_second=case.link_bits_per_second,
         tuning=axes.tuning,
         iterations=timing.iterations,
         seed=seed,
@@ -62,7 +65,8 @@ class RunningTrial:
         self._folder.begin(spec_on(nodes[0].name))
         seats = placement.place(case.processes, case.widest, nodes, setup.device)
         if why := placement.why_not(case.processes, nodes, setup.device):
-            self._refusal = Failure("unsupported", why)
+            hint = "; --link-rate keeps all ranks on one host" if case.link_bits_per_second else ""
+            self._refusal = Failure("unsupported", why + hint)
         elif why := next(filter(None, (fleet.unusable.get((stack, seat.host)) for seat in seats)), None):
             self._refusal = Failure("failed", why)
         else:

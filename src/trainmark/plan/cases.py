@@ -13,11 +13,12 @@ from typing import Any
 from trainmark.errors import UserError
 from trainmark.plan import catalog
 from trainmark.plan.catalog import Definition
+from trainmark.plan.exchange import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan
-from trainmark.plan.selection import Selected
+from trainmark.plan.selection import Selected, file_digest
 from trainmark.plan.site import DEFAULT_STACK
-from trainmark.worker.protocol import Source
+from trainmark.worker.protocol import Source, is_file_name
 
 GENERATED = "generated"
 MOST_CASES = 100_000
@@ -34,6 +35,7 @@ class Axes:
     copies: int = 1
     data: str = GENERATED
     strategy: str = "ddp"
+    link_rate: str = UNSHAPED.name
     framework: str = "torch"
     stack: str = DEFAULT_STACK
     tuning: str = "tuned"
@@ -54,6 +56,9 @@ class Case:
     widest: int = 1  # the most processes among the cases that it is compared with
     on_one_host: bool = False
     modified: list[str] = field(default_factory=list)  # the axes on which it departs from the suite
+    strategy: StrategyChoice = DDP
+    strategy_digest: str | None = None  # of a user's file
+    link_bits_per_second: float | None = None
 
     @property
     def processes(self) -> int:
@@ -76,12 +81,18 @@ def slug(text: str) -> str:
     return f"{safe}_{hashlib.sha256(text.encode(errors='surrogateescape')).hexdigest()[:6]}"
 
 
+def _spelled(text: str) -> str:
+    """A slug that leaves `ddp:0.5` and `2.5gbit` readable."""
+    return text.replace(":", ".") if re.fullmatch(r"[a-z0-9-]+(:\d+)?(\.\d+[a-z]*)?", text) else slug(text)
+
+
 def case_id(workload: str, axes: Axes) -> str:
     """It depends on the case alone. An axis at its default adds nothing, so new axes change no id."""
     parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
     parts += [f"x{axes.copies}"] if axes.copies > 1 else []
     parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
-    parts += [axes.strategy] if axes.strategy != "ddp" else []
+    parts += [_spelled(axes.strategy)] if axes.strategy != DDP.name else []
+    parts += [f"link.{_spelled(axes.link_rate)}"] if axes.link_rate != UNSHAPED.name else []
     parts += [axes.tuning] if axes.tuning != "tuned" else []
     parts += [f"g{axes.global_batch}"] if axes.global_batch else []
     parts += [f"stack.{slug(axes.stack)}"] if axes.stack != DEFAULT_STACK else []
@@ -96,9 +107,9 @@ def _ladder(node: Node, device: str) -> list[int]:
 
 
 def _data_of(one: Selected, plan: Plan, sources: Mapping[str, Source]) -> list[str]:
-    readable = [data.name for data in plan.data if sources[data.name].kind == one.definition.reads]
+    readable = [data.name for data in plan.data if sources[data.name].serves(one.definition.reads)]
     own = one.entry.data
-    if own and not readable and sources[own.name].kind != one.definition.reads:
+    if own and not readable and not sources[own.name].serves(one.definition.reads):
         raise UserError(f"The suite gives {one.name} the data {own.name}, which it cannot read. Remove that.")
     return readable or [own.name if own else GENERATED]
 
@@ -118,9 +129,14 @@ def _cases_of(
     one: Selected, plan: Plan, size: str, device: str, nodes: Sequence[Node], sources: Mapping[str, Source]
 ) -> Iterator[Case]:
     definition, entry, fixed = one.definition, one.entry, {}
+    strategies = {choice.name: choice for choice in (definition.trains and plan.strategy) or [DDP]}
+    links = {link.name: link.bits_per_second for link in (definition.trains and plan.link_rate) or [UNSHAPED]}
     if plan.synthetic:
-        definition = catalog.synthetic(plan.synthetic.model)
-        fixed = {"strategy": plan.synthetic.exchange, "tuning": "plain"}
+        definition, name = catalog.synthetic(plan.synthetic.model), plan.synthetic.exchange
+        strategies, fixed = {name: StrategyChoice(name, name)}, {"tuning": "plain"}
+    digests = {
+        name: file_digest(own.definition) for name, own in strategies.items() if is_file_name(own.definition)
+    }
     usual: dict[str, Value] = {
         "batch": entry.batch.get(size, definition.batch[size]),
         "precision": entry.precision or definition.precision,
@@ -134,11 +150,14 @@ def _cases_of(
         "data": _data_of(one, plan, sources),
         "stack": plan.stack or [DEFAULT_STACK],
         "ranks": ranks,
+        "link_rate": list(links),
+        "strategy": list(strategies),
     }
     takes_copies = ranks == [1] and not climbs
     usual_copies = nodes[0].slots if takes_copies and device != "cpu" else 1
     copies = plan.copies if takes_copies and plan.copies else usual_copies
-    slots = sum(node.slots for node in nodes)
+    is_shaped = any(links.values())
+    slots = sum(node.slots for node in (nodes[:1] if is_shaped else nodes))
     for combination in itertools.product(*values.values()):
         chosen = dict(zip(values, combination, strict=True))
         varied = {axis: value for axis, value in chosen.items() if len(values[axis]) > 1}
@@ -150,6 +169,9 @@ def _cases_of(
         modified = [axis for axis, value in usual.items() if chosen[axis] != value]
         modified += ["ranks"] if definition.scales and plan.ranks else []
         modified += ["copies"] if copies != usual_copies else []
+        strategy, link = strategies[axes.strategy], links[axes.link_rate] if axes.ranks > 1 else None
+        modified += ["strategy"] if axes.ranks > 1 and strategy.definition != DDP.definition else []
+        modified += ["link_rate"] if link else []
         yield Case(
             id=case_id(one.name, axes),
             workload=one.name,
@@ -159,8 +181,11 @@ def _cases_of(
             tags=entry.tags,
             varied=varied,
             widest=max([copies, *(count for count in ranks if count <= slots)]),
-            on_one_host=climbs or takes_copies or plan.each_host,
+            on_one_host=climbs or takes_copies or plan.each_host or is_shaped,
             modified=modified,
+            strategy=strategy,
+            strategy_digest=digests.get(axes.strategy),
+            link_bits_per_second=link,
         )
 
 
@@ -173,6 +198,7 @@ def _each_host(nodes: Sequence[Node]) -> list[list[Node]]:
 def _axes_of(plan: Plan) -> dict[str, Sequence[Value]]:
     axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
     axes.update(data=[data.name for data in plan.data], stack=plan.stack)
+    axes.update(link_rate=[one.name for one in plan.link_rate], strategy=[one.name for one in plan.strategy])
     return {axis: values for axis, values in axes.items() if len(values) > 1}
 
 
@@ -194,10 +220,10 @@ def expand(
     if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
         raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
     for data in plan.data:
-        kind = sources[data.name].kind
-        if not any(one.definition.reads == kind for one in selected):
+        source = sources[data.name]
+        if not any(source.serves(one.definition.reads) for one in selected):
             raise UserError(
-                f"--data {data.name} holds {kind}, which none of these workloads reads. "
+                f"--data {data.name} holds {source.kind}, which none of these workloads reads. "
                 "`trainmark list` shows what each one reads."
             )
     return [

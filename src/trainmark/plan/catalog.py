@@ -21,6 +21,7 @@ class Definition(BaseModel):
     reads: str | None = None
     generates: bool = False  # with no --data it reads generated JPEG files
     trains: bool = True
+    has_perplexity: bool = False  # its loss is a cross entropy over words
     scales: bool = False  # it runs on 1, 2, 4, ... ranks unless told otherwise
     digest: str | None = None  # of a user's file
     model: str | None = None  # torchvision's name for a classifier

@@ -22,6 +22,8 @@ def measured_options(plan: Plan) -> dict[str, Any]:
         **options,
         "workloads": [*map(os.path.basename, plan.workloads)],
         "data": [one.name for one in plan.data],
+        "strategy": [os.path.basename(one.name) for one in plan.strategy],
+        "link_rate": [one.name for one in plan.link_rate],
     }
 
 

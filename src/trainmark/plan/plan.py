@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from trainmark.plan import files
+from trainmark.plan.exchange import Link, Strategy
 from trainmark.plan.hosts import Hosts
 from trainmark.plan.suite import is_suite_file
 from trainmark.plan.values import (
@@ -79,6 +80,8 @@ class Plan(files.Table):
     batch: Axis[Count] = []
     precision: Axis[Precision] = []
     ranks: Axis[Count] = []
+    strategy: Axis[Strategy] = []
+    link_rate: Axis[Link] = []
     data: Repeated[Data] = []
     stack: Axis[Annotated[str, AfterValidator(str.lower)]] = []
     global_batch: Count | None = None

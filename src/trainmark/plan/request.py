@@ -9,6 +9,7 @@ from trainmark.errors import UserError, suggest
 from trainmark.plan import catalog, files
 from trainmark.plan.plan import Plan, Synthetic
 from trainmark.plan.site import load_site
+from trainmark.worker.protocol import is_file_name
 
 _SYNTHETIC_TIMEOUT_SECONDS = 6 * 3600.0  # its steps are counted, and on a CPU they are slow
 # Of each pair, a later layer's choice replaces an earlier one's.
@@ -34,6 +35,14 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
     if plan.timeout and plan.seconds and plan.seconds >= plan.timeout:
         raise UserError("Every trial would time out, as --seconds is not below --timeout. Raise --timeout.")
     site.choose_stacks(plan.stack)
+    for strategy in plan.strategy:
+        if is_file_name(strategy.definition) and not os.path.isfile(strategy.definition):
+            raise UserError(
+                f"--strategy {strategy.name} does not exist (looked for {strategy.definition}). "
+                "Check the path."
+            )
+    if any(link.bits_per_second for link in plan.link_rate) and max(plan.ranks, default=1) == 1:
+        raise UserError("--link-rate shapes the links between ranks, and one rank has none. Add --ranks 2.")
     for data in plan.data:
         if not os.path.exists(data.path):
             raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")

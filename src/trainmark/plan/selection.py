@@ -10,8 +10,7 @@ from trainmark.plan import catalog
 from trainmark.plan.catalog import Definition
 from trainmark.plan.plan import Plan
 from trainmark.plan.suite import Entry, Suite
-from trainmark.plan.values import is_file_name
-from trainmark.worker.protocol import Description
+from trainmark.worker.protocol import Description, is_file_name
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,7 @@ def file_digest(path: str) -> str:
     try:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError as error:
-        raise UserError(
-            f"The workload file {path} cannot be read: {error.strerror}. Check the path."
-        ) from error
+        raise UserError(f"The file {path} cannot be read: {error.strerror}. Check the path.") from error
 
 
 def define(

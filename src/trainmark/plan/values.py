@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from trainmark.plan.files import Integer, absolute, one_of
-from trainmark.worker.protocol import PRECISIONS, SIZES
+from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 
 class DataPath(BaseModel):
@@ -14,10 +14,6 @@ class DataPath(BaseModel):
 
     name: str  # as the user typed it
     path: str
-
-
-def is_file_name(workload: str) -> bool:
-    return workload.lower().endswith(".py")
 
 
 def _data(value: Any, info: ValidationInfo) -> Any:

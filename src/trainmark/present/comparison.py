@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from trainmark.analysis.between import CaseComparison, RunComparison
 from trainmark.analysis.intervals import Estimate
-from trainmark.present.document import Document, Table, number, section, span
+from trainmark.present.document import Document, Table, names, number, section, span
 from trainmark.present.formats import View
-from trainmark.present.report import names, with_interval
+from trainmark.present.report import with_interval
 
 
 def _value(estimate: Estimate | None) -> float | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 
 _WIDTH = 100
+_MOST_NAMES = 6
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ def duration(seconds: float) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def names(words: Sequence[str]) -> str:
+    more = len(words) - _MOST_NAMES
+    return ", ".join(words) if more < 2 else f"{', '.join(words[:_MOST_NAMES])} and {more} more"
 
 
 def section(title: str, block: Items | Table) -> Document:

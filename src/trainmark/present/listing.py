@@ -6,11 +6,10 @@ from trainmark.analysis.report import SuiteName
 from trainmark.plan import catalog, order
 from trainmark.plan.cases import Axes
 from trainmark.plan.suite import Entry, Suite
-from trainmark.plan.values import is_file_name
 from trainmark.present.document import Document, Table, count, duration
 from trainmark.present.formats import View
 from trainmark.store.records import FORMAT, Setup
-from trainmark.worker.protocol import PRECISIONS, SIZES
+from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def _listing_document(listing: Listing) -> Document:
         "Also by name: any torchvision classifier (resnet50, inception_v3, vit_b_16, ...), "
         "which reads images, "
         f"and the path of your own .py file. All take --batch and --ranks, "
-        "and all with a model take --precision "
+        "and all with a model take --strategy, --link-rate and --precision "
         f"({', '.join(PRECISIONS)}).",
     ]
 

@@ -12,17 +12,12 @@ from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.cases import Axes
 from trainmark.present.acceptance import fleet_sections
-from trainmark.present.document import Document, Items, Table, count, number, section, span
+from trainmark.present.communication import COMMUNICATION_COLUMNS, communication_cells, communication_sections
+from trainmark.present.document import Document, Items, Table, count, names, number, section, span
 from trainmark.present.formats import View
 from trainmark.present.scaling import scaling_sections
 
 _AXES = [field.name for field in dataclasses.fields(Axes)]
-_MOST_NAMES = 6
-
-
-def names(words: Sequence[str]) -> str:
-    more = len(words) - _MOST_NAMES
-    return ", ".join(words) if more < 2 else f"{', '.join(words[:_MOST_NAMES])} and {more} more"
 
 
 def with_interval(estimate: Estimate | Score) -> str:
@@ -117,7 +112,8 @@ def _comparisons(comparisons: Sequence[Comparison]) -> Table:
 
 
 def _size(data: DataUse) -> str:
-    return f"{data.items:,} images in {data.classes} classes" if data.classes else f"{data.items:,} tokens"
+    what = {"images": f"images in {data.classes} classes", "text": "tokens", "pairs": "pairs of sentences"}
+    return f"{data.items:,} {what[data.kind]}"
 
 
 def _notes(report: Report) -> list[str]:
@@ -166,6 +162,7 @@ def _document(report: Report) -> Document:
         *section("Cases", _cases(report.cases)),
         *section("Not ok", Items(failures)),
         *section("Comparisons", _comparisons(report.comparisons)),
+        *communication_sections(report),
         *scaling_sections(report),
         *section(
             "Subscores", Table(["tag", ">score", "95% interval", ""], subscores if report.score else [])
@@ -189,10 +186,11 @@ def _sheet(report: Report) -> Table:
             ),
             *(vars(case.rate).values() if case.rate else [None] * 3),
             *(len(case.rates), case.data_wait, case.threads),
+            *communication_cells(case),
         ]
         for case in report.cases
     ]
-    return Table([*header, "data_wait", "threads"], rows)
+    return Table([*header, "data_wait", "threads", *COMMUNICATION_COLUMNS], rows)
 
 
 REPORT = View(_document, _sheet)

@@ -47,15 +47,17 @@ def _series(scaling: Scaling) -> Document:
 def _overview(report: Report) -> Table:
     """Partition by stack by ranks."""
     ranks = sorted({case.axes.ranks for case in report.cases})
+    shown = ["precision", "data", "partition", "stack"]
+    shown += [
+        axis for axis in ("strategy", "link_rate") if len({getattr(c.axes, axis) for c in report.cases}) > 1
+    ]
     lines: dict[tuple[object, ...], dict[int, str]] = {}
     for case in report.cases:
         axes = case.axes
         batch = axes.global_batch or axes.batch
-        line = lines.setdefault(
-            (case.workload, batch, axes.precision, axes.data, axes.partition, axes.stack), {}
-        )
+        line = lines.setdefault((case.workload, batch, *(getattr(axes, axis) for axis in shown)), {})
         line[axes.ranks] = number(case.rate.value) if case.rate else case.status
-    header = ["workload", ">batch", "precision", "data", "partition", "stack"]
+    header = ["workload", ">batch", *shown]
     rows = [[*key, *(line.get(count, "-") for count in ranks)] for key, line in lines.items()]
     return Table([*header, *(f">{count} rank{'s' * (count > 1)}" for count in ranks)], rows)
 

@@ -1,7 +1,8 @@
 """The fork server. One runs in each stack on each host, and starts, relays and ends its processes.
 
 Requests:
-    listen {address, port} hold a port for the next job's rendezvous; answered by `listening`
+    listen {address, port} hold a port for the next job's rendezvous; answered by `listening`. With
+                           `shaped`, the port and the job are in a private network of slow links
     start {members}        begin a job; one job runs at a time
     ping {patience}        end, if no other request comes within so many seconds: the link is cut
     stop {dump}            end the job, after logging where it is if `dump`
@@ -29,7 +30,8 @@ from typing import Any, NoReturn
 from . import processes, tasks
 from .host.load import LoadWatch, count_oom_kills
 from .preload import preload
-from .protocol import MARK
+from .protocol import MARK, UnsupportedError
+from .shaping import Network, make_network
 
 _DUMP_SECONDS = 0.3
 _SWEEP_SECONDS = 3.0
@@ -67,6 +69,7 @@ class Agent:
         os.dup2(2, 1)
         self._children: dict[int, _Child] = {}
         self._listener: socket.socket | None = None
+        self._network: Network | None = None
         self._load: LoadWatch | None = None
         self._oom_kills = 0
         self._forks = False
@@ -128,13 +131,23 @@ class Agent:
     def _ping(self, patience: float) -> None:
         self._patience_seconds = patience
 
-    def _listen(self, address: str, port: int) -> None:
+    def _let_go(self) -> None:
+        for held in (self._listener, self._network):
+            if held:
+                held.close()
+        self._listener = self._network = None
+
+    def _listen(self, address: str, port: int, shaped: dict[str, Any] | None = None) -> None:
+        self._let_go()
         try:
-            if self._listener:
-                self._listener.close()
-            self._listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+            if shaped:
+                self._network, self._listener = make_network(**shaped)
+            else:
+                self._listener = socket.create_server((address, port), backlog=socket.SOMAXCONN)
+        except UnsupportedError as error:
+            self._send({"event": "listening", "error": str(error), "status": "unsupported"})
+            return
         except OSError as error:
-            self._listener = None
             self._send(
                 {"event": "listening", "error": f"cannot listen on {address}:{port}: {error.strerror}"}
             )
@@ -161,9 +174,7 @@ class Agent:
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # on both sides of the fork, so that neither has to wait
             self._children[pid] = _Child(member["process"], _Lines(reading))
-        if self._listener:
-            self._listener.close()
-            self._listener = None
+        self._let_go()
 
     def _become(self, member: dict[str, Any], events_fd: int) -> NoReturn:
         os.setpgid(0, 0)
@@ -178,6 +189,8 @@ class Agent:
         log = os.open(member["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
+        if self._network:
+            self._network.enter(member["process"])
         os.environ.update(member.get("environment", {}))
         arguments = member["arguments"]
         if "rendezvous" in arguments:

@@ -9,55 +9,65 @@ import inspect
 import sys
 import traceback
 from pathlib import Path
+from typing import TypeVar
 
-from .protocol import PRECISIONS, SIZES, BadInputError, Description
+from .protocol import PRECISIONS, SIZES, BadInputError, Description, is_file_name
 from .workload import Workload
 
-_USER_MODULE = "trainmark_user_workload"
+T = TypeVar("T")
 
 
 def load(definition: str, digest: str | None = None) -> type[Workload]:
-    if definition.lower().endswith(".py"):
-        return _load_file(Path(definition), digest)
+    if is_file_name(definition):
+        return load_class(Path(definition), Workload, digest)
     module, _, name = definition.partition(":")
     found: type[Workload] = getattr(importlib.import_module(f".workloads.{module}", __package__), name)
     return found
 
 
-def _load_file(path: Path, digest: str | None) -> type[Workload]:
-    source = path.read_bytes()
+def load_class(path: Path, base: type[T], digest: str | None) -> type[T]:
+    """The one subclass of `base` that a user's file defines."""
+    source, name = path.read_bytes(), f"trainmark_user_{base.__name__.lower()}"
     if digest and hashlib.sha256(source).hexdigest() != digest:
         raise BadInputError(f"{path} has changed since the run began. Restore it, or start a new run.")
-    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(_USER_MODULE, None))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
     module.__file__ = str(path)
-    sys.modules[_USER_MODULE] = module
+    sys.modules[name] = module
     sys.path.append(str(path.parent))  # last, so that a file named after a library does not hide it
     exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
     classes = {
         value
         for value in vars(module).values()
-        if inspect.isclass(value) and issubclass(value, Workload) and value.__module__ == _USER_MODULE
+        if inspect.isclass(value) and issubclass(value, base) and value.__module__ == name
     }
     leaves = [one for one in classes if not any(other is not one and one in other.mro() for other in classes)]
     if len(leaves) != 1:
         raise BadInputError(
-            f"{path} must define exactly one subclass of trainmark.api.Workload, but defines {len(leaves)}."
+            f"{path} must define exactly one subclass of trainmark.api.{base.__name__}, "
+            f"but defines {len(leaves)}."
         )
     return leaves[0]
 
 
-def describe(definition: str) -> Description:
-    path = Path(definition)
+def try_class(path: Path, base: type[T]) -> type[T] | None:
+    """None if an import fails. That is the stack's fault, and its trial will say what is missing."""
     try:
-        workload = _load_file(path, None)
+        return load_class(path, base, None)
     except BadInputError:
         raise
     except ImportError:
-        return Description()  # the stack's fault, not the file's: its trial will say what is missing
+        return None
     except (Exception, SystemExit) as error:
-        frames = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == definition]
+        frames = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
         where = f", line {frames[-1]}" if frames else ""
         raise BadInputError(f"{path}{where} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def describe(definition: str) -> Description:
+    path = Path(definition)
+    workload = try_class(path, Workload)
+    if workload is None:
+        return Description()
     given = workload.default_batch
     batch = given if isinstance(given, dict) else dict.fromkeys(SIZES, given)
     problems = {
@@ -67,7 +77,9 @@ def describe(definition: str) -> Description:
         f"`default_precision` must be one of {', '.join(PRECISIONS)}": (
             workload.default_precision not in PRECISIONS
         ),
-        '`reads` must be "images", "text" or None': workload.reads not in ("images", "text", None),
+        '`reads` must be "images", "text", "pairs" or None': (
+            workload.reads not in ("images", "text", "pairs", None)
+        ),
         "the workload needs a method step(self, batch, trainer)": workload.step is Workload.step,
     }
     for problem, present in problems.items():

@@ -22,14 +22,16 @@ class Engine(Protocol):
 
     def stepping(self) -> AbstractContextManager[Any]: ...
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait for the device, and for every update that was put off."""
 
     def mark(self) -> Any:
         """Note the time at which the device reaches this point, without waiting for it."""
 
     def seconds_between(self, first: Any, second: Any) -> float: ...
 
-    def scaler_settled(self) -> bool: ...
+    def settled(self) -> bool:
+        """Whether a loss scaler has found its scale, and a strategy its plan."""
 
     def open_window(self) -> None: ...
 
@@ -91,7 +93,7 @@ class Loop:
             now = self.clock()
             steps += burst
             warm = steps >= least_steps and now - start >= spec.warmup_seconds
-            warm = warm and (self.engine.scaler_settled() or steps >= MOST_STEPS_TO_SETTLE)
+            warm = warm and (self.engine.settled() or steps >= MOST_STEPS_TO_SETTLE)
             answers = self.peers.gather([warm, now - before])
             slowest = max(seconds for _, seconds in answers)
             if all(warm for warm, _ in answers):

@@ -6,6 +6,7 @@ JSON message a line, each behind `MARK`, so that a login banner is not taken for
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,19 @@ MARK = "@trainmark "
 SIZES = ("full", "small", "tiny")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 ACCELERATORS = ("cuda", "xpu", "mps")
+MEGABYTE = 2**20
+# Inside a trial's private network: each rank's interface, and the first rank's address.
+SHAPED_INTERFACE, SHAPED_ADDRESS = "shaped0", "10.0.0.1"
+
+
+def is_file_name(name: str) -> bool:
+    """Whether a workload or a strategy is a user's own."""
+    return name.lower().endswith(".py")
+
+
+def as_json(details: dict[str, Any]) -> dict[str, Any]:
+    """Whatever a user's class has noted, in values that every JSON reader takes."""
+    return dict(json.loads(json.dumps(details, default=str), parse_constant=lambda name: None))
 
 
 class UnsupportedError(Exception):
@@ -27,7 +41,7 @@ class BadInputError(Exception):
 class Source:
     """A data set that has been prepared for reading."""
 
-    kind: str  # what a workload asks for: "images" or "text"
+    kind: str  # what a workload asks for: "images", "text" or "pairs"
     format: str
     path: str
     prepared: str  # the folder that holds its index or tokens
@@ -36,6 +50,10 @@ class Source:
     classes: int = 0  # for a text, its distinct words
     channels: int = 0
     side_pixels: int | None = None  # the shorter side, if all images are of one size
+
+    def serves(self, reads: str | None) -> bool:
+        """The first side of a parallel corpus is also a text."""
+        return reads == self.kind or (reads, self.kind) == ("text", "pairs")
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,10 @@ class Spec:
     device: str
     ranks: int = 1
     copies: int = 1
-    strategy: str = "ddp"
+    strategy: str = "ddp"  # a built-in name, or the path of a user's file
+    strategy_digest: str | None = None
+    strategy_megabytes: float | None = None
+    link_bits_per_second: float | None = None
     seed: int = 0
     data: Source | None = None
     definition_digest: str | None = None
@@ -66,6 +87,10 @@ class Spec:
     @property
     def processes(self) -> int:
         return self.ranks * self.copies
+
+    @property
+    def uses_horovod(self) -> bool:
+        return self.strategy.startswith("horovod")
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Spec:
@@ -119,6 +144,7 @@ class Arithmetic:
     by_precision: dict[str, int]
     by_device: dict[str, int]
     flags: dict[str, str]  # what the backends do with fp32 operands
+    sent_bytes: float = 0.0  # that its collectives need
 
 
 @dataclass(frozen=True)
@@ -133,6 +159,25 @@ class PartEvidence:
     weights_changed: bool
     weights_finite: bool
     checksum: str
+    loss_at_steps: float | None = None  # after `Spec.steps` steps from the first, warm-up included
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    bytes_per_second: float  # that each rank sends in a bare all-reduce
+    latency_seconds: float  # of an all-reduce of one number
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """What a rank sent to the others."""
+
+    trains_one_model: bool
+    gradient_bytes: int
+    bytes_per_step: float  # that the collectives of a watched step need
+    link: LinkSpeed
+    counted_bytes: int | None  # on a shaped link, during the timed window
+    details: dict[str, dict[str, Any]]  # by part
 
 
 @dataclass(frozen=True)
@@ -152,6 +197,7 @@ class Measurement:
     applied: dict[str, Any]
     details: dict[str, Any]
     solo_step_seconds: float | None = None  # of a rank's step when it exchanges nothing
+    exchange: Exchange | None = None
     images_read: int = 0
     images_skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
@@ -187,3 +233,8 @@ class Description:
     precision: str = "fp32"
     reads: str | None = None
     summary: str = ""
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """The answer of a task that can only succeed or fail."""

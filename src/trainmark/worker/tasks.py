@@ -10,10 +10,11 @@ import signal
 import sys
 import time
 import traceback
+from pathlib import Path
 from typing import Any, Callable, NoReturn
 
 from . import failures
-from .protocol import BadInputError, Rendezvous, Seat, Source, Spec
+from .protocol import BadInputError, Nothing, Rendezvous, Seat, Source, Spec
 
 Emit = Callable[..., None]
 
@@ -28,6 +29,21 @@ def _describe(emit: Emit, definition: str) -> Any:
     from .definitions import describe
 
     return describe(definition)
+
+
+def _try_strategy(emit: Emit, definition: str) -> Any:
+    from .definitions import try_class
+    from .strategies.base import Strategy
+
+    try_class(Path(definition), Strategy)
+    return Nothing()
+
+
+def _try_shaping(emit: Emit) -> Any:
+    from .shaping import make_network
+
+    make_network(2, 1e9)
+    return Nothing()
 
 
 def _prepare(emit: Emit, path: str, cache: str) -> Any:
@@ -79,6 +95,8 @@ def _trial(
 TASKS: dict[str, Callable[..., Any]] = {
     "probe": _probe,
     "describe": _describe,
+    "try_strategy": _try_strategy,
+    "try_shaping": _try_shaping,
     "prepare": _prepare,
     "generate": _generate,
     "adopt": _adopt,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .data import text
 from .data.images import Images
+from .data.pairs import Pairs
 from .protocol import Seat, Spec
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class Workload:
     unit: ClassVar[str] = "items"
     default_batch: ClassVar[int | dict[str, int]] = 32
     default_precision: ClassVar[str] = "fp32"
-    reads: ClassVar[str | None] = None  # "images" or "text"
+    reads: ClassVar[str | None] = None  # "images", "text" or "pairs"
 
     channels_last: ClassVar[bool] = False
     trains: ClassVar[bool] = True
@@ -150,9 +151,17 @@ class Workload:
     def open_text(self, most_words: int) -> tuple[Tensor, int] | None:
         """This rank's share of the text of `--data` as word ids, with the size of the vocabulary."""
         source = self._spec.data
-        if source is None or source.kind != "text":
+        if source is None or not source.serves("text"):
             return None
         self.opened_data = True
         words = min(most_words, source.classes)
         ids = text.read(source, words, shard=(self._seat.process, self._spec.processes))
         return torch.from_numpy(ids), words
+
+    def open_pairs(self, most_words: tuple[int, int]) -> Pairs | None:
+        """This rank's share of the parallel corpus of `--data`, with at most so many words a language."""
+        source = self._spec.data
+        if source is None or source.kind != "pairs":
+            return None
+        self.opened_data = True
+        return Pairs(source, most_words, shard=(self._seat.process, self._spec.processes))

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from pathlib import Path
 
-import torch
-from torch import nn
+from ..definitions import load_class
+from ..protocol import is_file_name
+from .base import NoExchange, Strategy
+from .ddp import CompressedDataParallel, DataParallel
+from .fsdp import FullySharded
+from .horovod import Adasum, CompressedAdasum, CompressedHorovod, Horovod
+from .scheduled import Layerwise, Priority
 
-from ..workload import Part
-from .ddp import DataParallel
-from .horovod import Horovod
-
-
-class Strategy(Protocol):
-    def wrap(self, part: Part) -> nn.Module:
-        """The module to call in place of the part's own."""
-
-    def wrap_optimizer(self, part: Part, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer: ...
-
-
-STRATEGIES: dict[str, Strategy] = {
-    "ddp": DataParallel(compress=False),
-    "ddp-fp16": DataParallel(compress=True),
-    "horovod": Horovod(compress=False, adasum=False),
-    "horovod-fp16": Horovod(compress=True, adasum=False),
-    "horovod-adasum": Horovod(compress=False, adasum=True),
-    "horovod-adasum-fp16": Horovod(compress=True, adasum=True),
+STRATEGIES: dict[str, type[Strategy]] = {
+    "ddp": DataParallel,
+    "ddp-fp16": CompressedDataParallel,
+    "fsdp": FullySharded,
+    "horovod": Horovod,
+    "horovod-fp16": CompressedHorovod,
+    "horovod-adasum": Adasum,
+    "horovod-adasum-fp16": CompressedAdasum,
+    "layerwise": Layerwise,
+    "priority": Priority,
+    "none": NoExchange,
 }
+
+
+def load(definition: str, digest: str | None = None) -> type[Strategy]:
+    if is_file_name(definition):
+        return load_class(Path(definition), Strategy, digest)
+    return STRATEGIES[definition]

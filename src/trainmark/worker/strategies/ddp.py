@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import Any
 
-import torch
 from torch import nn
 
 from ..frameworks.pytorch import compat
-from ..workload import Part
+from .base import Strategy
 
 
-@dataclass(frozen=True)
-class DataParallel:
-    compress: bool  # send gradients as fp16
-
-    def wrap(self, part: Part) -> nn.Module:
+class DataParallel(Strategy):
+    def wrap(self, module: nn.Module) -> nn.Module:
+        options: dict[str, Any] = {"bucket_cap_mb": self.megabytes} if self.megabytes else {}
         # Each rank keeps its own batch-norm statistics. Broadcasting them would add a collective to
         # every forward pass, and break a part that is called twice before one update.
         wrapped = nn.parallel.DistributedDataParallel(
-            part.module,
+            module,
             gradient_as_bucket_view=True,
-            find_unused_parameters=part.has_unused_weights,
+            find_unused_parameters=self.part.has_unused_weights,
+            **options,
             **compat.ddp_without_buffer_broadcast(),
         )
-        if self.compress:
-            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-
-            wrapped.register_comm_hook(None, fp16_compress_hook)
+        self.details["bucket_bytes"] = wrapped.bucket_bytes_cap
         return wrapped
 
-    def wrap_optimizer(self, part: Part, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        return optimizer
+
+class CompressedDataParallel(DataParallel):
+    """Sends gradients as fp16."""
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        wrapped: Any = super().wrap(module)
+        wrapped.register_comm_hook(None, fp16_compress_hook)
+        return wrapped  # type: ignore[no-any-return]

@@ -1,57 +1,62 @@
-"""Horovod, in a stack that has it. Its ranks find each other through the launcher that started them."""
+"""Horovod, in a stack that has it."""
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from typing import Any, ClassVar
 
-import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..protocol import UnsupportedError
-from ..workload import Part
+from .base import Strategy
+from .horovod_ranks import horovod
 
 
-def _horovod() -> Any:
-    try:
-        import horovod.torch as hvd
-    except ImportError as error:
-        raise UnsupportedError(
-            f"this stack has no Horovod ({error}); name one that has with --python"
-        ) from error
-    return hvd
+class Horovod(Strategy):
+    compresses: ClassVar[bool] = False
+    operation: ClassVar[str] = "Average"
 
+    def wrap(self, module: nn.Module) -> nn.Module:
+        horovod().broadcast_parameters(module.state_dict(), root_rank=0)
+        return module
 
-class HorovodPeers:
-    backend = "horovod"
-
-    def __init__(self) -> None:
-        _horovod().init()
-
-    def gather(self, value: Any) -> list[Any]:
-        mine = torch.tensor(list(json.dumps(value).encode() + b"\n"), dtype=torch.uint8)
-        return [json.loads(line) for line in _horovod().allgather(mine).numpy().tobytes().splitlines()]
-
-    def close(self) -> None:
-        _horovod().shutdown()  # MPI takes a rank that leaves without this for a crash
-
-
-@dataclass(frozen=True)
-class Horovod:
-    compress: bool
-    adasum: bool
-
-    def wrap(self, part: Part) -> nn.Module:
-        _horovod().broadcast_parameters(part.module.state_dict(), root_rank=0)
-        return part.module
-
-    def wrap_optimizer(self, part: Part, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        hvd = _horovod()
-        wrapped: torch.optim.Optimizer = hvd.DistributedOptimizer(
+    def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        hvd = horovod()
+        self._optimizer: Any = hvd.DistributedOptimizer(
             optimizer,
-            named_parameters=[named for named in part.module.named_parameters() if named[1].requires_grad],
-            compression=hvd.Compression.fp16 if self.compress else hvd.Compression.none,
-            op=hvd.Adasum if self.adasum else hvd.Average,
+            named_parameters=[one for one in self.part.module.named_parameters() if one[1].requires_grad],
+            compression=hvd.Compression.fp16 if self.compresses else hvd.Compression.none,
+            op=getattr(hvd, self.operation),
         )
-        return wrapped
+        # Adasum combines the ranks' updates inside its step, where the others combine gradients before it.
+        self._exchanges_first = self.operation == "Average"
+        self._contexts = contextlib.ExitStack()
+        if self._exchanges_first:
+            self._contexts.enter_context(self._optimizer.skip_synchronize())
+        elif self.scaler or self.part.clip_norm or self.part.clip_value:
+            raise UnsupportedError("Adasum updates during backward, too early for clipping or loss scaling")
+        return self._optimizer  # type: ignore[no-any-return]
+
+    def exchange(self, weights: list[Tensor]) -> None:
+        if self._exchanges_first:
+            self._optimizer.synchronize()
+
+    def unseen_bytes(self, weights: list[Tensor]) -> int:
+        return sum(one.numel() * (2 if self.compresses else one.element_size()) for one in weights)
+
+    def stop(self) -> bool:
+        self._optimizer.set_backward_passes_per_step(2**62)  # its hooks then only count
+        return True
+
+
+class CompressedHorovod(Horovod):
+    compresses = True
+
+
+class Adasum(Horovod):
+    operation = "Adasum"
+
+
+class CompressedAdasum(Adasum):
+    compresses = True

@@ -11,12 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from ..workload import Adam, Part, Trainer, Workload
-from .inputs import zipf
-
-PAD, START, FIRST_WORD = 0, 1, 2
-BUCKETS = 4
-
-Batch = tuple[Tensor, list[int], Tensor]
+from .sentences import BUCKETS, PAD, AdditiveAttention, Batch, generated_pairs
 
 
 class Encoder(nn.Module):
@@ -35,20 +30,6 @@ class Encoder(nn.Module):
         for layer in self.residuals:
             x = x + layer(self.dropout(x))[0]
         return x
-
-
-class AdditiveAttention(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width, bias=False)
-        self.score = nn.Linear(width, 1, bias=False)
-
-    def forward(self, queries: Tensor, memory: Tensor, padding: Tensor) -> Tensor:
-        queries, memory = queries.transpose(0, 1), memory.transpose(0, 1)
-        scores = self.score((self.query(queries)[:, :, None] + self.key(memory)[:, None]).tanh_()).squeeze(3)
-        weights = scores.masked_fill(padding.t()[:, None], float("-inf")).softmax(2)
-        return (weights @ memory).transpose(0, 1)
 
 
 class Gnmt(nn.Module):
@@ -82,24 +63,8 @@ class Translator(Workload):
         self.model = Part(Gnmt(self.words, width), Adam(lr=1e-3), clip_norm=5.0)
         self.details.update(words=self.words, longest_sentence=self.longest)
 
-    def _pairs(self, lengths: Tensor) -> Batch:
-        """Sentences, and their translations word for word."""
-        words = zipf(self.words - FIRST_WORD, int(lengths[0]), self.batch)
-        real = torch.arange(len(words))[:, None] < lengths
-        target = ((words + 7) % (self.words - FIRST_WORD) + FIRST_WORD) * real
-        return (words + FIRST_WORD) * real, lengths.tolist(), F.pad(target, (0, 0, 1, 0), value=START)
-
     def batches(self) -> list[Batch]:
-        # Lengths are the quantiles of one skewed distribution, so every period, rank and seed has the
-        # same work to do. Each batch is a bucket of like lengths, longest first.
-        count = BUCKETS * self.batch
-        quantiles = (torch.arange(count, 0, -1) - 0.5) / count
-        lengths = (
-            (0.44 * self.longest * (0.5 * torch.special.ndtri(quantiles)).exp())
-            .round()
-            .clamp(2, self.longest)
-        )
-        return [self._pairs(bucket) for _ in range(16) for bucket in lengths.long().chunk(BUCKETS)]
+        return generated_pairs(self.batch, self.longest, self.words, self.words)
 
     def step(self, batch: Batch, trainer: Trainer) -> int:
         source, lengths, target = batch

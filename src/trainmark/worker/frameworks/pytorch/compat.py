@@ -48,6 +48,8 @@ def make_scaler(kind: str) -> Any:
 def has_fused(optimizer: str, kind: str, weights: list[torch.Tensor]) -> bool:
     if VERSION < (2, 5) and any(not weight.is_contiguous() for weight in weights):
         return False  # these releases can refuse a channels-last weight whose gradient has other strides
+    if optimizer == "SGD" and any(hasattr(weight, "placements") for weight in weights):
+        return False  # it has no rule for sharded weights
     least = {"cuda": (2, 3) if optimizer == "SGD" else (2, 1), "cpu": (2, 4), "xpu": (2, 6), "mps": (2, 8)}
     return kind in least and least[kind] <= VERSION
 
@@ -55,6 +57,16 @@ def has_fused(optimizer: str, kind: str, weights: list[torch.Tensor]) -> bool:
 def ddp_without_buffer_broadcast() -> dict[str, Any]:
     options = inspect.signature(torch.nn.parallel.DistributedDataParallel.__init__).parameters
     return {"forward_sync_buffers" if "forward_sync_buffers" in options else "broadcast_buffers": False}
+
+
+def sharding() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`fully_shard`, and what makes its mesh."""
+    if VERSION < (2, 6):
+        raise UnsupportedError(f"fsdp needs PyTorch 2.6 or later, and this stack has {torch.__version__}")
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard, init_device_mesh
 
 
 def cpu_has_native(precision: str) -> bool:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...protocol import PartEvidence, Spec
+from ...strategies.base import Strategy
 from ...workload import SGD, Part
 from . import compat
 
@@ -19,7 +21,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALE_HEADROOM = 8
 
 
-def checksum(weights: list[Tensor]) -> str:
+def checksum(weights: Iterable[Tensor]) -> str:
     """Sums each tensor's bit patterns on its device, so the least change of one weight shows."""
     sums = [w.detach().view(_INTEGERS[w.element_size()]).sum(dtype=torch.int64) for w in weights]
     return hashlib.sha256(repr(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
@@ -47,17 +49,35 @@ def _mean(values: list[float]) -> float | None:
     return sum(values) / len(values) if values and all(map(math.isfinite, values)) else None
 
 
+def _latest(losses: list[float]) -> float | None:
+    return _mean(losses[-max(1, len(losses) // 10) :])
+
+
 class Learner:
-    def __init__(self, name: str, part: Part, device: torch.device, spec: Spec, *, alone: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        part: Part,
+        device: torch.device,
+        spec: Spec,
+        kind: type[Strategy] | None,
+        alone: bool,
+    ) -> None:
         self.name = name
         self.part = part
+        self._scaler = compat.make_scaler(device.type) if spec.precision == "fp16" else None
+        self.strategy = strategy = (kind or Strategy)(part, spec.strategy_megabytes, self._scaler)
+        part.wrapped = strategy.wrap(part.module)
         self.weights: list[Tensor] = [w for w in part.module.parameters() if w.requires_grad]
-        self.optimizer = _make_optimizer(part, self.weights, device.type, spec.tuning)
+        self._own_optimizer = _make_optimizer(part, self.weights, device.type, spec.tuning)
+        self.optimizer = strategy.wrap_optimizer(self._own_optimizer)
         self.losses: list[Tensor] = []
         # With several parts, a loss may flow through the others, which must get no gradient from it.
-        self._inputs = None if alone else self.weights
-        self._clips = part.clip_norm is not None or part.clip_value is not None
-        self._scaler = compat.make_scaler(device.type) if spec.precision == "fp16" else None
+        self._inputs = None if alone or strategy.needs_whole_backward else self.weights
+        self._gets_strays = not alone and strategy.needs_whole_backward
+        self._exchanges = kind is not None
+        self._has_limits = part.clip_norm is not None or part.clip_value is not None
+        self._clips = self._has_limits and not strategy.clips
         self._one = torch.ones((), device=device)
         self._scales: list[Tensor] = []  # before the first update, then after each
         self._note_scale()
@@ -68,13 +88,16 @@ class Learner:
     def update(self, loss: Tensor) -> None:
         self.losses.append(loss.detach().clone() if self._copy_losses else loss.detach())
         scaler = self._scaler
+        if self._gets_strays:
+            self.optimizer.zero_grad()
+        (loss if scaler is None else scaler.scale(loss)).backward(inputs=self._inputs)
+        if self._exchanges:
+            self.strategy.exchange(self.weights)
         if scaler is None:
-            loss.backward(inputs=self._inputs)
             if self._clips:
                 self._clip()
             self.optimizer.step()
         else:
-            scaler.scale(loss).backward(inputs=self._inputs)
             if self._clips:
                 scaler.unscale_(self.optimizer)
                 self._clip()
@@ -83,6 +106,13 @@ class Learner:
             self._note_scale()
         for weight in self.weights:
             weight.grad = None
+
+    def stop_exchanging(self) -> bool:
+        """Go on alone, if the strategy allows that."""
+        self._wrappers = self.part.wrapped, self.optimizer  # taking one apart can need its peers
+        self.part.wrapped, self.optimizer = self.part.module, self._own_optimizer
+        self._exchanges, self._clips = False, self._has_limits
+        return self.strategy.stop()
 
     def _clip(self) -> None:
         if self.part.clip_norm is not None:
@@ -104,30 +134,33 @@ class Learner:
             self._copy_losses = True
             self.losses = [loss.clone() for loss in self.losses]
 
-    def scaler_settled(self) -> bool:
-        return self._scaler is None or self._skips()[-2:] == [False, False]
+    def settled(self) -> bool:
+        return self.strategy.settled() and (self._scaler is None or self._skips()[-2:] == [False, False])
 
     def open_window(self) -> None:
         self._untimed_updates = len(self.losses)
-        self._first_checksum = checksum(self.weights)
+        self._first_checksum = checksum(map(self.strategy.whole, self.weights))
         if self._scaler is not None:
             state = self._scaler.state_dict()
             self._scaler.load_state_dict({**state, "scale": state["scale"] / _SCALE_HEADROOM})
             self._scales.clear()
             self._note_scale()
 
-    def evidence(self) -> PartEvidence:
-        losses = _read(self.losses)
-        last_checksum = checksum(self.weights)
+    def evidence(self, counts_steps: bool = False) -> PartEvidence:
+        losses, whole = _read(self.losses), self.strategy.whole
+        timed_updates = len(losses) - self._untimed_updates
+        last_checksum = checksum(map(whole, self.weights))
         return PartEvidence(
             name=self.name,
             parameters=sum(weight.numel() for weight in self.weights),
-            timed_updates=len(losses) - self._untimed_updates,
+            timed_updates=timed_updates,
             skipped_updates=sum(self._skips()),
             non_finite_losses=sum(not math.isfinite(loss) for loss in losses),
             first_loss=_mean(losses[:1]),
-            last_loss=_mean(losses[-max(1, len(losses) // 10) :]),
+            last_loss=_latest(losses),
             weights_changed=last_checksum != self._first_checksum,
-            weights_finite=all(bool(weight.isfinite().all()) for weight in self.weights),
+            weights_finite=all(bool(whole(weight).isfinite().all()) for weight in self.weights),
             checksum=last_checksum,
+            # Warm-up goes by the clock, so only a count from the very first step is the same for all cases.
+            loss_at_steps=_latest(losses[:timed_updates]) if counts_steps else None,
         )

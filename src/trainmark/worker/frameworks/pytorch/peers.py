@@ -36,7 +36,7 @@ class Group:
             raise UnsupportedError(f"this PyTorch build cannot run several ranks on {self._device.type}")
         # The driver ends a trial that hangs, and says where; the backend must not give up before it.
         patience = datetime.timedelta(seconds=spec.timeout_seconds + 60)
-        store = dist.TCPStore(  # type: ignore[attr-defined]
+        self.store = dist.TCPStore(  # type: ignore[attr-defined]
             rendezvous.address,
             rendezvous.port,
             self._size,
@@ -45,7 +45,7 @@ class Group:
             master_listen_fd=listener,
         )
         dist.init_process_group(
-            self.backend, store=store, rank=seat.process, world_size=self._size, timeout=patience
+            self.backend, store=self.store, rank=seat.process, world_size=self._size, timeout=patience
         )
 
     def gather(self, value: Any) -> list[Any]:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ... import strategies
 from ...protocol import BadInputError, Spec
-from ...strategies import STRATEGIES
 from ...workload import Part, Workload
 from . import compat, devices
 from .learner import Learner
@@ -55,19 +55,17 @@ class TorchTrainer(devices.Clock):
         for name, value in list(vars(workload).items()):
             if isinstance(value, Tensor):
                 setattr(workload, name, value.to(self.device))
+        exchanges = spec.ranks > 1 or spec.uses_horovod
+        strategy = strategies.load(spec.strategy, spec.strategy_digest) if exchanges else None
         self.learners = {
-            part: Learner(name, part, self.device, spec, alone=len(parts) == 1)
+            part: Learner(name, part, self.device, spec, strategy, alone=len(parts) == 1)
             for part, name in parts.items()
         }
-        if spec.ranks > 1 or spec.strategy.startswith("horovod"):
-            strategy = STRATEGIES[spec.strategy]
-            for part, learner in self.learners.items():
-                part.wrapped = strategy.wrap(part)
-                learner.optimizer = strategy.wrap_optimizer(part, learner.optimizer)
         self._half_type = _HALF_TYPES.get(spec.precision)
         self._set_autocast = compat.autocast_switch(self.device.type)
         self.applied: dict[str, Any] = {
-            "channels_last": workload.channels_last,
+            "channels_last": workload.channels_last
+            and all(one.strategy.details.get("channels_last", True) for one in self.learners.values()),
             "fused_optimizer": any(one.optimizer.defaults.get("fused") for one in self.learners.values()),
             "loss_scaling": spec.precision == "fp16",
         }
@@ -101,13 +99,17 @@ class TorchTrainer(devices.Clock):
             learner.update(loss)
             self._set_autocast(True)
 
-    def stop_exchanging(self) -> None:
-        self._wrappers = [part.wrapped for part in self.learners]  # taking one apart can need its peers
-        for part in self.learners:
-            part.wrapped = part.module
+    def synchronize(self) -> None:
+        for learner in self.learners.values():
+            learner.strategy.flush()
+        super().synchronize()
 
-    def scaler_settled(self) -> bool:
-        return all(learner.scaler_settled() for learner in self.learners.values())
+    def stop_exchanging(self) -> bool:
+        self.synchronize()
+        return all([learner.stop_exchanging() for learner in self.learners.values()])  # noqa: C419
+
+    def settled(self) -> bool:
+        return all(learner.settled() for learner in self.learners.values())
 
     def open_window(self) -> None:
         for learner in self.learners.values():

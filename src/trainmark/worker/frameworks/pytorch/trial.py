@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import gc
-import json
 import numbers
 import random
 import socket
@@ -14,14 +13,16 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from ... import definitions
+from ... import definitions, shaping
 from ...data.images import Images, Tally
 from ...host.machine import allowed_cpus
 from ...loop import Loop
-from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec
-from ...strategies.horovod import HorovodPeers
+from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec, as_json
+from ...strategies import horovod_ranks
+from ...strategies.horovod_ranks import HorovodPeers
 from ...workload import Workload
 from . import devices
+from .exchange import describe_exchange
 from .feed import ResidentFeed, StreamedFeed, open_feed
 from .peers import Alone, Group
 from .trainer import TorchTrainer
@@ -51,13 +52,16 @@ def assemble(
 def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Arithmetic:
     with trainer.stepping(), Watch(workload.device) as watch:
         items = workload.step(batch, trainer)
+    trainer.synchronize()
     if not isinstance(items, numbers.Integral) or isinstance(items, bool) or items <= 0:
         raise BadInputError(f"step() must return the number of items as a positive int, not {items!r:.40}")
     for learner in trainer.learners.values():
         learner.release_loss_buffers()
     own = {str(workload.device): devices.identify(workload.device).id}
     by_device = {own.get(name, name): flops for name, flops in watch.by_device.items()}
-    return Arithmetic(dict(watch.by_precision), by_device, devices.fp32_modes(workload.device))
+    return Arithmetic(
+        dict(watch.by_precision), by_device, devices.fp32_modes(workload.device), watch.sent_bytes
+    )
 
 
 def run_trial(
@@ -71,11 +75,13 @@ def run_trial(
 
     emit("phase", phase="meeting")
     peers: Group | HorovodPeers | Alone = Alone()
-    if spec.strategy.startswith("horovod"):
+    if spec.uses_horovod and (spec.ranks == 1 or not rendezvous):
         peers = HorovodPeers()
     elif rendezvous:
         peers = Group(spec, seat, device, rendezvous, listener)
     members = [Member(**member) for member in peers.gather(dataclasses.asdict(me))]
+    if spec.uses_horovod and isinstance(peers, Group):
+        horovod_ranks.join(spec, peers, seat.process, members)
 
     emit("phase", phase="building")
     start = time.perf_counter()
@@ -88,23 +94,30 @@ def run_trial(
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
     loop = Loop(workload.step, trainer, feed, peers, workload.period, workload.is_rollout)
+    counted_bytes = None
     if spec.iterations:
         emit("phase", phase="timing")
         window = loop.iterate(spec, spec.iterations)
     else:
         warm_up = loop.warm_up(spec)
         emit("phase", phase="timing")
+        before = shaping.count_sent_bytes()
         window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
+        if spec.link_bits_per_second:
+            peers.gather(None)  # what this rank sent last has then left its queue
+            counted_bytes = shaping.count_sent_bytes() - before
 
     emit("phase", phase="checking")
-    parts = [learner.evidence() for learner in trainer.learners.values()]
+    parts = [learner.evidence(spec.steps is not None) for learner in trainer.learners.values()]
     arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
-    solo_step_seconds = None
+    solo_step_seconds = exchange = None
     if spec.ranks > 1 and parts and not spec.iterations:
+        exchange = describe_exchange(spec, trainer, arithmetic, window, parts, counted_bytes)
         # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
-        trainer.stop_exchanging()
-        peers.gather(None)
-        solo_step_seconds = loop.pace(window.steps // 5)
+        if trainer.stop_exchanging():
+            loop.pace(1)
+            peers.gather(None)
+            solo_step_seconds = loop.pace(max(2, window.steps // 4))
     elif device.type == "cuda":
         loop.pace(window.steps // 20)  # the agent is asking the driver whether it is throttled
     peers.gather(None)  # nobody leaves while another still needs the group
@@ -121,14 +134,15 @@ def run_trial(
         arithmetic=arithmetic,
         parts=parts,
         emulated=bool(parts) and devices.support(device, spec.precision) == "emulated",
-        applied={**applied, **trainer.applied, "backend": peers.backend},
-        details=json.loads(json.dumps(workload.details, default=str), parse_constant=lambda name: None),
+        applied={**applied, **trainer.applied, "backend": "horovod" if spec.uses_horovod else peers.backend},
+        details=as_json(workload.details),
         solo_step_seconds=solo_step_seconds,
+        exchange=exchange,
         images_read=tally.read,
         images_skipped=tally.skipped,
         unreadable=sorted(tally.unreadable)[:20],
     )
     result = peers.gather(dataclasses.asdict(measurement)) if spec.shares_evidence else measurement
-    if isinstance(peers, HorovodPeers):
-        peers.close()
+    if spec.uses_horovod:
+        horovod_ranks.horovod().shutdown()  # MPI takes a rank that leaves without this for a crash
     return result

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import devices
+from . import devices, traffic
 
 _TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
@@ -108,9 +108,12 @@ class Watch(TorchDispatchMode):
         self._device = device
         self.by_precision: collections.Counter[str] = collections.Counter()
         self.by_device: collections.Counter[str] = collections.Counter()
+        self.sent_bytes = 0.0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = func(*args, **(kwargs or {}))
+        if func.namespace == "c10d":
+            self.sent_bytes += traffic.sent_bytes(func.overloadpacket.__name__, args)
         work = work_of(func.overloadpacket.__name__, args, out)
         if work and work.flops:
             names = sorted({_TYPES.get(one.dtype, str(one.dtype).split(".")[-1]) for one in work.operands})

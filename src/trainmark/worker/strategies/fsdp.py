@@ -1,0 +1,98 @@
+"""PyTorch's `fully_shard`: each rank keeps a share of the weights, gradients and optimizer state."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..frameworks.pytorch import compat
+from ..protocol import MEGABYTE, UnsupportedError
+from .base import Strategy
+
+_LEAST_BLOCK_MEGABYTES = 4.0
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def _names(module: nn.Module) -> collections.Counter[int]:
+    return collections.Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
+
+
+def find_blocks(root: nn.Module, least_bytes: float) -> list[nn.Module]:
+    """The members of lists of layers that are large enough to be gathered on their own, innermost first.
+
+    Any other module may have its weights used without being called, and so may one with a tied weight.
+    """
+    everywhere, blocks = _names(root), []
+    taken: set[int] = set()
+
+    def visit(module: nn.Module, is_listed: bool) -> None:
+        for child in module.children():
+            visit(child, isinstance(module, _LISTS))
+        is_block = (
+            is_listed
+            and type(module).forward is not nn.Module.forward
+            and any(True for _ in module.children())
+        )
+        if is_block and all(everywhere[key] == count for key, count in _names(module).items()):
+            own = [weight for weight in module.parameters() if id(weight) not in taken]
+            if own and sum(weight.numel() * weight.element_size() for weight in own) >= least_bytes:
+                taken.update(map(id, own))
+                blocks.append(module)
+
+    visit(root, False)
+    return blocks
+
+
+class _Unsent:
+    """Stands in for a collective with the copy that this rank would do anyway."""
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        if len(output_tensor) > len(input_tensor):
+            output_tensor.view(-1, len(input_tensor)).copy_(input_tensor.clone())
+        else:
+            output_tensor.copy_(input_tensor[: len(output_tensor)])
+
+
+class FullySharded(Strategy):
+    needs_whole_backward = True  # the weights in the graph are not the shards that the optimizer has
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        fully_shard, make_mesh = compat.sharding()
+        for name, weight in module.named_parameters():
+            if weight.dim() == 0:
+                raise UnsupportedError(f"fsdp cannot shard the scalar weight {name}; give it the shape (1,)")
+            if not weight.is_contiguous():
+                weight.data = weight.data.contiguous()
+                self.details["channels_last"] = False
+        if any(getattr(layer, "sparse", False) is True for layer in module.modules()):
+            raise UnsupportedError("fsdp cannot shard an embedding with sparse gradients")
+        mesh = make_mesh(next(module.parameters()).device.type, (dist.get_world_size(),))
+        blocks = find_blocks(module, (self.megabytes or _LEAST_BLOCK_MEGABYTES) * MEGABYTE)
+        if self.part.has_unused_weights:
+            blocks = []  # the other ranks would wait for ever to gather a block that one rank skips
+        self._sharded = [fully_shard(block, mesh=mesh) for block in (*blocks, module)]
+        self.details["blocks"] = len(self._sharded)
+        if self.part.has_unused_weights:
+            if not hasattr(module, "set_reduce_scatter_unused_params"):
+                raise UnsupportedError(f"fsdp in PyTorch {torch.__version__} cannot handle unused weights")
+            self._sharded[-1].set_reduce_scatter_unused_params(True)
+        return module
+
+    def whole(self, weight: Tensor) -> Tensor:
+        gathered: Tensor = getattr(weight.detach(), "full_tensor")()  # noqa: B009
+        return gathered
+
+    def stop(self) -> bool:
+        if not hasattr(self._sharded[0], "set_custom_all_gather"):
+            return False
+        for block in self._sharded:
+            block.set_custom_all_gather(_Unsent())
+            block.set_custom_reduce_scatter(_Unsent())
+        return True

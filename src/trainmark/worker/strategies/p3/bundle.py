@@ -1,0 +1,66 @@
+"""Weights that are exchanged through one buffer and updated together."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that are not aligned
+
+
+class Bundle:
+    def __init__(self, weights: list[Tensor], slice_bytes: float) -> None:
+        self.weights = weights
+        lengths = (math.ceil(weight.numel() / _ALIGNMENT) * _ALIGNMENT for weight in weights)
+        *starts, end = itertools.accumulate(lengths, initial=0)
+        self.buffer = weights[0].new_zeros(end + len(weights))
+        self._means = [
+            self.buffer.as_strided(weight.shape, torch.empty_like(weight, device="meta").stride(), start)
+            for weight, start in zip(weights, starts)
+        ]
+        self._users = self.buffer[end:]  # for each weight, the ranks that had a gradient for it
+        count = max(1, round(self.buffer.numel() * self.buffer.element_size() / slice_bytes))
+        self.slices = self.buffer.chunk(count)
+        self.awaited = len(weights)  # gradients that backward has yet to give
+        self.sending: list[Any] = []
+        self.is_due = False  # a step has been taken that its weights do not have yet
+        self._copied: list[tuple[Tensor | None, int]] = []
+        self._had_all = True
+
+    @torch.no_grad()
+    def fill(self, ranks: int) -> None:
+        """Take this rank's share of the mean."""
+        self.awaited = 0
+        self._users.fill_(1)
+        self._copied = [(one.grad, 0 if one.grad is None else one.grad._version) for one in self.weights]
+        for index, (weight, mean) in enumerate(zip(self.weights, self._means)):
+            if weight.grad is None:
+                mean.zero_()
+                self._users[index] = 0
+            else:
+                torch.mul(
+                    weight.grad.to_dense() if weight.grad.is_sparse else weight.grad, 1 / ranks, out=mean
+                )
+
+    def was_altered(self) -> bool:
+        """Whether a gradient has been changed since it was taken."""
+        return any(
+            weight.grad is not copied or (copied is not None and copied._version != version)
+            for weight, (copied, version) in zip(self.weights, self._copied)
+        )
+
+    def end_backward(self) -> None:
+        self._had_all = all(copied is not None for copied, _ in self._copied)
+        self._copied, self.awaited = [], len(self.weights)
+
+    def receive(self) -> list[tuple[Tensor, Tensor]]:
+        """Wait for its slices. Returns each weight that some rank used, with its mean gradient."""
+        for work in self.sending:
+            work.wait()
+        self.sending, self.is_due = [], False
+        pairs = zip(self.weights, self._means)
+        return list(pairs if self._had_all else itertools.compress(pairs, self._users.tolist()))

@@ -1,0 +1,50 @@
+"""In what pieces gradients are sent, and in what order. Pieces are numbered in the order they are needed."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+
+_LATENCIES_IN_A_SLICE = 100
+_LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 2**18, 2**26
+
+
+def choose_slice_bytes(bytes_per_second: float, latency_seconds: float) -> int:
+    """Small, so that an urgent slice soon gets its turn, but with a message's fixed cost lost in it."""
+    wanted = _LATENCIES_IN_A_SLICE * latency_seconds * bytes_per_second
+    return int(min(max(wanted, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES))
+
+
+def pack(sizes: Sequence[int], most: float) -> list[range]:
+    """Runs of neighbours that together are at most this large. A larger one stands alone."""
+    runs: list[range] = []
+    total = 0
+    for index, size in enumerate(sizes):
+        if runs and total + size <= most:
+            runs[-1], total = range(runs[-1].start, index + 1), total + size
+        else:
+            runs.append(range(index, index + 1))
+            total = size
+    return runs
+
+
+def by_readiness(ready_seconds: Sequence[float]) -> list[int]:
+    return sorted(range(len(ready_seconds)), key=lambda piece: (ready_seconds[piece], -piece))
+
+
+def by_need(ready_seconds: Sequence[float], sending_seconds: Sequence[float]) -> list[int]:
+    """The order in which a link sends them if, whenever it is free, it takes the most urgent that is ready.
+
+    Fixing this order beforehand keeps the collectives of all ranks in step, as NCCL requires.
+    """
+    coming = by_readiness(ready_seconds)[::-1]
+    waiting: list[int] = []
+    order, now = [], 0.0
+    while coming or waiting:
+        if not waiting:
+            now = max(now, ready_seconds[coming[-1]])
+        while coming and ready_seconds[coming[-1]] <= now:
+            heapq.heappush(waiting, coming.pop())
+        order.append(heapq.heappop(waiting))
+        now += sending_seconds[order[-1]]
+    return order

@@ -1,0 +1,46 @@
+"""The two strategies that update each layer as late as its next use, and differ in what they send first."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from torch.optim import Optimizer
+
+from .base import Strategy
+from .p3.optimizer import ScheduledOptimizer
+
+
+class Priority(Strategy):
+    """P3 (Jayarajan et al., 2019): slices, with the layer that is needed next going first."""
+
+    clips = True
+    by_need: ClassVar[bool] = True
+
+    def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        self._optimizer = ScheduledOptimizer(
+            self.part.module,
+            optimizer,
+            by_need=self.by_need,
+            slice_megabytes=self.megabytes,
+            clip_norm=self.part.clip_norm,
+            clip_value=self.part.clip_value,
+            scaler=self.scaler,
+        )
+        self.details = self._optimizer.details
+        return self._optimizer
+
+    def flush(self) -> None:
+        self._optimizer.flush()
+
+    def settled(self) -> bool:
+        return self._optimizer.is_planned
+
+    def stop(self) -> bool:
+        self._optimizer.close()
+        return True
+
+
+class Layerwise(Priority):
+    """Whole layers in the order that backward finishes them, as P3's parameter-server baseline sends them."""
+
+    by_need = False

@@ -1,0 +1,70 @@
+import pytest
+from commands import ROOT, distances_from_ddp
+from torch import nn
+
+from trainmark.plan import exchange
+from trainmark.worker import strategies
+from trainmark.worker.strategies.fsdp import find_blocks
+from trainmark.worker.strategies.p3 import schedule
+
+EXACT = ["layerwise", "priority", "priority:0.001", "fsdp:0.001", str(ROOT / "examples" / "one_message.py")]
+ROUNDING = 1e-4
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def found(request):
+    return distances_from_ddp(request.param, *EXACT, "ddp-fp16", "none")
+
+
+def test_ddp_equals_a_loop_over_the_ranks_batches(found):
+    assert found["by hand"] < ROUNDING
+
+
+@pytest.mark.parametrize("scenario", ["sgd", "adam", "clip_norm", "clip_value", "unused", "overflow"])
+def test_strategies_reach_ddps_weights(found, scenario):
+    assert {name: found[f"{name} {scenario}"] for name in EXACT} == pytest.approx(
+        dict.fromkeys(EXACT, 0), abs=ROUNDING
+    )
+
+
+def test_one_dropped_slice_shows(found):
+    assert min(found[f"{name} dropped"] for name in EXACT) > 100 * ROUNDING
+
+
+def test_an_overflow_on_one_rank_is_skipped_by_all(found):
+    assert [found[f"{name} overflow skipped"] for name in EXACT] == [2] * len(EXACT)
+
+
+def test_compressed_gradients_come_near_and_no_exchange_does_not(found):
+    assert 1e-6 < found["ddp-fp16 sgd"] < 2e-3
+    assert found["none sgd"] > 0.05
+
+
+def test_priority_in_a_script_of_ones_own_equals_ddp(found):
+    assert found["own script"] < ROUNDING
+
+
+def test_priority_refuses_what_would_give_other_weights(found):
+    assert "clip_norm=" in found["clipped outside"]
+    assert "no_sync()" in found["second backward"]
+
+
+def test_the_worker_has_every_strategy_that_a_plan_may_name():
+    assert exchange.STRATEGIES.keys() <= strategies.STRATEGIES.keys()
+
+
+def test_the_most_urgent_ready_slice_goes_first():
+    # The last layer's three slices are ready at once, and the others overtake them as they come.
+    assert schedule.by_need([1.5, 0.5, 0, 0, 0], [1] * 5) == [2, 1, 0, 3, 4]
+    assert schedule.by_need([9, 5, 0], [1] * 3) == [2, 1, 0] == schedule.by_readiness([9, 5, 0])
+
+
+def test_small_neighbours_share_a_message():
+    assert [[*run] for run in schedule.pack([1, 2, 9, 1, 1, 3], 4)] == [[0, 1], [2], [3, 4], [5]]
+
+
+def test_fsdp_gathers_on_their_own_only_blocks_with_no_tied_weight():
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(3))
+    blocks[2][0].weight = blocks[1][0].weight
+    assert find_blocks(blocks, 1) == [blocks[0]]
+    assert find_blocks(blocks, 1000) == []
