@@ -38,3 +38,4 @@ bench: install
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/quick_suite.py
 	$(BIN)/python benchmarks/synthetic.py
+	$(BIN)/python benchmarks/strategies.py

@@ -17,7 +17,7 @@ from ...frameworks.pytorch.link import measure_link
 from ...protocol import MEGABYTE
 from . import schedule
 from .bundle import Bundle
-from .sender import Sender
+from .sender import Sender, open_lanes
 from .uses import Uses, hookable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,9 +56,12 @@ class ScheduledOptimizer(Optimizer):
         self._weights = list(self._group_of)
         self._link, self._slice_bytes = None, math.inf
         self.details: dict[str, Any] = {"overlaps_forward": clip_norm is None}
+        self._lanes = open_lanes(group) if by_need else [group]
         if by_need:
             self._link = measure_link(self._weights[0].device, _bytes(self._weights), group)
-            chosen = schedule.choose_slice_bytes(self._link.bytes_per_second, self._link.latency_seconds)
+            chosen = schedule.choose_slice_bytes(
+                _bytes(self._weights), self._link.bytes_per_second, self._link.latency_seconds
+            )
             self._slice_bytes = max(1024, slice_megabytes * MEGABYTE) if slice_megabytes else chosen
             self.details.update(slice_bytes=int(self._slice_bytes), link=vars(self._link))
         self._uses = Uses(model, self._weights)
@@ -125,7 +128,7 @@ class ScheduledOptimizer(Optimizer):
             self._model._register_load_state_dict_pre_hook(everything),
         ]
         self.details["messages"] = sum(len(bundle.slices) for bundle in self._bundles)
-        return Sender(self._bundles, self._link, self._group, has_pause=self._scaler is not None)
+        return Sender(self._bundles, self._link, self._lanes, has_pause=self._scaler is not None)
 
     def _gate(self, bundles: list[Bundle]) -> Callable[..., None]:
         def gate(*_: Any) -> None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Sequence
 
-_LATENCIES_IN_A_SLICE = 100
-_LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 2**18, 2**26
+_LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 200_000, 2**26
 
 
-def choose_slice_bytes(bytes_per_second: float, latency_seconds: float) -> int:
-    """Small, so that an urgent slice soon gets its turn, but with a message's fixed cost lost in it."""
-    wanted = _LATENCIES_IN_A_SLICE * latency_seconds * bytes_per_second
+def choose_slice_bytes(gradient_bytes: int, bytes_per_second: float, latency_seconds: float) -> int:
+    """Each slice costs a latency, and an urgent one waits for one under way. This balances the two."""
+    wanted = math.sqrt(gradient_bytes * latency_seconds * bytes_per_second)
     return int(min(max(wanted, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES))
 
 

@@ -1,0 +1,62 @@
+"""`priority` against `layerwise` and DDP's best bucket size on two ranks, over a sweep of link rates."""
+
+import json
+import sys
+import tempfile
+
+from paired import TRAINMARK, quietly, show
+
+from trainmark.analysis.intervals import median
+
+SENDING_OVER_COMPUTING = 1.4  # at the rate that the targets are for
+PAYLOAD_SHARE = 0.955  # of a link's bits, after the headers of TCP, IP and Ethernet
+BUCKETS, MORE_BUCKETS = ["ddp:1", "ddp"], ["ddp:0.25", "ddp:4"]
+
+
+def run(workload, link, strategies, *options):
+    with tempfile.TemporaryDirectory() as folder:
+        axes = ["--ranks=2", f"--link-rate={link}", f"--strategy={','.join(strategies)}"]
+        report = quietly(*TRAINMARK, "run", workload, *axes, *options, f"--out={folder}/run", "--format=json")
+    return {case["axes"]["strategy"]: case for case in json.loads(report)["cases"]}
+
+
+def target_megabits():
+    own = run("vgg_cifar", "none", ["ddp"], "--rounds=5")["ddp"]["communication"]
+    seconds = SENDING_OVER_COMPUTING * own["compute_seconds"]["value"]
+    return 10 * round(8e-7 * own["bytes_per_step"] / PAYLOAD_SHARE / seconds)
+
+
+def compare(workload, link, buckets, *options):
+    """The ratios to layerwise and to the best DDP, round by round, and priority's communication."""
+    cases = run(workload, link, ["priority", "layerwise", *buckets], *options)
+    best = max(buckets, key=lambda name: cases[name]["rate"]["value"])
+    own = cases["priority"]["communication"]
+    print(
+        f"\n{workload} at {link}:", ", ".join(f"{name} {c['rate']['value']:.0f}" for name, c in cases.items())
+    )
+    sending = own["sending_seconds"]["value"] / own["compute_seconds"]["value"]
+    print(f"sending over computing: {sending:.2f}; share of the bound: {own['share_of_bound']}")
+    ratios = []
+    for name in ("layerwise", best):
+        pairs = zip(cases["priority"]["rates"], cases[name]["rates"], strict=True)
+        ratios.append([ours / theirs for ours, theirs in pairs])
+        show(f"priority over {name}", ratios[-1], "times")
+    return *(median(one).value for one in ratios), own["share_of_bound"]["value"], sending
+
+
+if __name__ == "__main__":
+    megabits = target_megabits()
+    links = [f"{megabits // 2}mbit", f"{megabits}mbit", f"{megabits * 2}mbit", "none"]
+    layerwise, ddp, share, sending = compare("vgg_cifar", links[1], BUCKETS + MORE_BUCKETS)
+    vgg = [compare("vgg_cifar", link, BUCKETS, "--seconds=2") for link in (links[0], *links[2:])]
+    seq2seq = [compare("seq2seq", link, BUCKETS, "--seconds=2") for link in links]
+    targets = {
+        "vgg_cifar's sending takes 1.3 to 1.6 times its computing": 1.3 <= sending <= 1.6,
+        "there, 1.15 times layerwise": layerwise >= 1.15,
+        "there, 1.15 times the best DDP": ddp >= 1.15,
+        "there, 90% of the bound": share >= 0.9,
+        "seq2seq reaches 1.05 times layerwise at some rate": max(one[0] for one in seq2seq) >= 1.05,
+        "unshaped, both are within 5% of the best DDP": min(vgg[-1][1], seq2seq[-1][1]) >= 0.95,
+    }
+    print("", *(f"{name}: {'met' if met else 'MISSED'}" for name, met in targets.items()), sep="\n")
+    sys.exit(not all(targets.values()))
