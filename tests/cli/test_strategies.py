@@ -1,0 +1,183 @@
+import csv
+import io
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from commands import ROOT, TINY, processes_naming, run_json, start, trainmark, wait_for, write_workload
+
+TWO = [*TINY, "--ranks", 2, "--rounds", 1]
+OWN = ROOT / "examples" / "one_message.py"
+VGG_PARAMETERS = 1_650_052
+
+
+def by_strategy(report, **axes):
+    cases = [case for case in report["cases"] if axes.items() <= {**case["axes"], **case}.items()]
+    return {case["axes"]["strategy"]: case for case in cases}
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("strategies") / "run"
+    names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,none,{OWN}"
+    return run_json("run", "vgg_cifar", "seq2seq", *TWO, "--steps", 8, "--strategy", names, "--out", folder, code=1)
+
+
+def test_every_strategy_runs_and_horovod_says_that_it_is_missing(compared):
+    bad = {(case["axes"]["strategy"], case["status"]) for case in compared["cases"] if case["status"] != "ok"}
+    assert bad == {("horovod", "unsupported")}
+    assert "no Horovod" in by_strategy(compared)["horovod"]["reason"]
+    assert {one["baseline"] for one in compared["comparisons"]} == {"ddp:1"}
+
+
+def test_the_bytes_sent_are_the_gradients(compared):
+    cases = by_strategy(compared, workload="vgg_cifar")
+    sent = {name: case["communication"]["bytes_per_step"] for name, case in cases.items() if case["rate"]}
+    whole = dict.fromkeys(["ddp:1", "fsdp", "layerwise", "priority", str(OWN)], 4 * VGG_PARAMETERS)
+    assert sent == pytest.approx({**whole, "ddp-fp16": 2 * VGG_PARAMETERS, "none": 0}, rel=1e-3)
+    assert cases["ddp:1"]["evidence"]["strategy"]["model"]["bucket_bytes"] == 2**20
+    assert cases["ddp:1"]["evidence"]["parameters"] == VGG_PARAMETERS
+
+
+def test_strategies_reach_one_perplexity_at_equal_steps(compared):
+    cases = by_strategy(compared, workload="seq2seq")
+    [wanted] = cases["ddp:1"]["losses"]
+    assert wanted["perplexity"]["value"] == pytest.approx(math.exp(wanted["loss"]["value"]))
+    for name in ("fsdp", "layerwise", "priority"):
+        [found] = cases[name]["losses"]
+        assert (found["updates"], found["loss"]["value"]) == (8, pytest.approx(wanted["loss"]["value"], abs=1e-5))
+    assert cases["none"]["losses"][0]["loss"]["value"] != pytest.approx(wanted["loss"]["value"], abs=1e-5)
+
+
+def test_none_is_marked_as_not_training_one_model(compared):
+    [finding] = [one for one in compared["findings"] if one["kind"] == "separate models"]
+    assert finding["cases"] == [case["id"] for case in compared["cases"] if case["axes"]["strategy"] == "none"]
+    assert by_strategy(compared)["none"]["evidence"]["distributed"]["parameters_equal"] is None
+
+
+def test_text_and_csv_show_the_communication(compared):
+    text = trainmark("report", compared["run"]).stdout
+    assert all(words in text for words in ("of the bound", "The network", "Loss at equal steps", "perplexity"))
+    first = next(csv.DictReader(io.StringIO(trainmark("report", compared["run"], "--format", "csv").stdout)))
+    assert float(first["bytes_per_step"]) == pytest.approx(4 * VGG_PARAMETERS, rel=1e-3)
+
+
+def test_several_parts_rollouts_and_scaled_losses_work_and_clipping_is_reported(tmp_path):
+    options = ["--strategy", "fsdp,priority", "--steps", 2, "--out", tmp_path / "run"]
+    report = run_json("run", "dcgan", "minigrid", "wlmfp16", *TWO, *options)
+    [finding] = [one for one in report["findings"] if one["kind"] == "no overlap"]
+    assert [name.split("-")[0] for name in finding["cases"]] == ["minigrid", "wlmfp16"]
+
+
+def test_a_strategy_that_exchanges_too_little_is_invalid(tmp_path):
+    (tmp_path / "lazy.py").write_text(OWN.read_text().replace("        dist.all_reduce(message)\n", ""))
+    options = ["--strategy", tmp_path / "lazy.py", "--out", tmp_path / "run"]
+    [case] = run_json("run", "lenet", *TWO, *options, code=1)["cases"]
+    assert (case["status"], "different parameters" in case["reason"]) == ("invalid", True)
+
+
+def test_a_strategy_file_with_a_mistake_is_refused_before_any_trial(tmp_path):
+    (tmp_path / "broken.py").write_text("import math\nmath.sqrt(-1)\n")
+    done = trainmark("run", "lenet", *TWO, "--strategy", tmp_path / "broken.py", "--out", tmp_path / "run")
+    assert (done.returncode, "broken.py, line 2" in done.stderr) == (2, True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_example_script_learns_under_torchrun():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", ROOT / "examples" / "priority_script.py"]
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, env=hidden, timeout=300)
+    first, *_, last = (float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step"))
+    assert last < first / 20, done.stderr
+
+
+def works(prefix):
+    return bool(shutil.which(prefix[0])) and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+
+
+needs_namespaces = pytest.mark.skipif(
+    not os.environ.get("CI") and not works(["unshare", "--map-root-user", "--net"]),
+    reason="needs user namespaces",
+)
+# An ordinary user, with no rights over the network, who can still read this checkout.
+AS_A_USER = ["unshare", "--map-user=1234", "--map-group=1234"]
+WITH_NO_NAMESPACES = ["unshare", "--map-root-user", "sh", "-c"]
+WITH_NO_NAMESPACES += ['echo 0 > /proc/sys/user/max_net_namespaces && exec "$@"', "sh"]
+
+
+@needs_namespaces
+@pytest.mark.parametrize("prefix", [(), AS_A_USER])
+def test_a_shaped_link_carries_the_gradients_and_no_faster_than_asked(tmp_path, prefix):
+    before = psutil.net_if_addrs()
+    options = ["--link-rate", "none,20Mbit/s", "--steps", 2, "--out", tmp_path / "run"]
+    free, shaped = run_json("run", "lenet", *TWO, *options, prefix=prefix)["cases"]
+    link, window = shaped["evidence"]["link"], shaped["evidence"]["window"]
+    assert link["needed_bytes"] == 2 * 2 * 4 * shaped["evidence"]["parameters"] < link["counted_bytes"]
+    assert 8 * link["counted_bytes"] / 2 / window["seconds"] < 1.25 * 20e6
+    assert (shaped["axes"]["link_rate"], free["evidence"]["link"]["result"]) == ("20Mbit/s", "not applicable")
+    assert psutil.net_if_addrs() == before
+
+
+@needs_namespaces
+def test_ranks_that_get_round_the_link_are_invalid(tmp_path):
+    (tmp_path / "files.py").write_text(
+        f"""
+import torch, torch.distributed as dist
+from trainmark.api import Strategy
+
+class ThroughFiles(Strategy):
+    def exchange(self, weights):
+        torch.save([weight.grad for weight in weights], f"{tmp_path}/{{dist.get_rank()}}")
+        dist.barrier()
+        for weight, *both in zip(weights, *(torch.load(f"{tmp_path}/{{rank}}") for rank in (0, 1))):
+            weight.grad = sum(both) / 2
+        dist.barrier()
+"""
+    )
+    options = ["--strategy", tmp_path / "files.py", "--link-rate", "1gbit", "--out", tmp_path / "run"]
+    [case] = run_json("run", "vgg_cifar", *TWO, "--steps", 4, *options, code=1)["cases"]
+    assert (case["status"], "another way" in case["reason"]) == ("invalid", True)
+
+
+@needs_namespaces
+def test_shaping_says_when_it_is_not_permitted(tmp_path):
+    options = ["--link-rate", "1gbit", "--out", tmp_path / "run"]
+    done = trainmark("run", "lenet", *TWO, *options, prefix=WITH_NO_NAMESPACES)
+    assert (done.returncode, "--link-rate is not permitted here" in done.stderr) == (2, True), done.stderr
+
+
+def holders(namespace):
+    """The processes that are in this namespace, or hold it open."""
+    links = subprocess.run(
+        ["find", *(f"/proc/{pid}/{part}" for pid in psutil.pids() for part in ("ns", "fd")), "-printf", "%l\n"],
+        capture_output=True,
+        text=True,
+    )
+    return links.stdout.splitlines().count(namespace)
+
+
+@needs_namespaces
+def test_a_killed_driver_leaves_no_namespace(tmp_path):
+    note = tmp_path / "namespace"
+    changes = f"""
+    def loss(self, batch):
+        if self.rank == 0:
+            os.symlink(os.readlink("/proc/self/ns/net"), "{note}")
+        time.sleep(600)
+    """
+    workload = write_workload(tmp_path, "stuck", changes)
+    with start("run", workload, *TWO, "--link-rate", "1gbit", "--out", tmp_path / "run") as driver:
+        try:
+            wait_for(note.is_symlink)
+            namespace = os.readlink(note)
+            assert namespace != os.readlink("/proc/self/ns/net")
+            assert holders(namespace)
+        finally:
+            driver.send_signal(signal.SIGKILL)
+    wait_for(lambda: not holders(namespace) and not processes_naming(tmp_path), seconds=30)
