@@ -8,7 +8,7 @@ from paired import TRAINMARK, quietly, show
 
 from trainmark.analysis.intervals import median
 
-SENDING_OVER_COMPUTING = 1.4  # at the rate that the targets are for
+SENDING_OVER_COMPUTING = 1.45  # at the rate that the targets are for
 PAYLOAD_SHARE = 0.955  # of a link's bits, after the headers of TCP, IP and Ethernet
 BUCKETS, MORE_BUCKETS = ["ddp:1", "ddp"], ["ddp:0.25", "ddp:4"]
 

@@ -99,15 +99,17 @@ def train_by_hand():
     return flat(model.parameters())
 
 
-def own_script(wrap):
+def own_script(wrap, scales=False):
     """A scheduler, two groups, accumulation, evaluation, a checkpoint, and a branch that comes and goes."""
     rank = dist.get_rank()
     torch.manual_seed(rank)
     module = Awkward(has_branches=True)
     groups = [[one for one in module.parameters() if (one.dim() > 1) == matrix] for matrix in (True, False)]
     optimizer = torch.optim.AdamW([{"params": groups[0]}, {"params": groups[1], "lr": 0.02}], 0.01, eps=1e-3)
+    scaler = torch.amp.GradScaler("cpu") if scales else None
+    scale = scaler.scale if scaler else lambda loss: loss
     if wrap == "priority":
-        model, optimizer = priority(module, optimizer, slice_megabytes=0.001)
+        model, optimizer = priority(module, optimizer, scaler=scaler, slice_megabytes=0.001)
     else:
         model = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
     schedule, seen = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7), []
@@ -115,9 +117,15 @@ def own_script(wrap):
         optimizer.zero_grad()
         words, targets = batch(step, rank)
         with (optimizer if wrap == "priority" else model).no_sync():
-            F.cross_entropy(model(words[:3]), targets[:3]).backward()
-        F.cross_entropy(model(words[3:], branch=step % 3 == 1 and rank == 0), targets[3:]).backward()
-        optimizer.step()
+            scale(F.cross_entropy(model(words[:3]), targets[:3])).backward()
+        loss = F.cross_entropy(model(words[3:], branch=step % 3 == 1 and rank == 0), targets[3:])
+        scale(loss).backward()
+        dist.all_reduce(loss.detach())
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
         schedule.step()
         if step == 3:
             seen.append(module.state_dict()["twice.weight"].clone())
@@ -132,6 +140,7 @@ def own_script(wrap):
 
 def refusal(misuse):
     model = nn.Linear(4, 4)
+    model.bias.requires_grad = False
     model, optimizer = priority(model, torch.optim.SGD(model.parameters(), lr=0.1))
     try:
         for _ in range(2):
@@ -146,7 +155,7 @@ def refusal(misuse):
 
 def dropping_a_slice(strategy):
     """Its second message of gradients is not exchanged, once."""
-    seen, names = [], ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single")
+    seen, names = [], ("all_reduce", "isend", "reduce_scatter_tensor", "reduce_scatter_single")
     if strategy.startswith("horovod"):
         import horovod.torch.optimizer as owner
 
@@ -194,6 +203,9 @@ def compare(strategies):
             if scenario == "sgd":
                 found[f"{strategy} dropped"] = distance(dropping_a_slice(strategy), wanted)
     found["own script"] = distance(own_script("priority"), own_script("ddp"))
+    found["unfrozen"] = refusal(lambda model: model.bias.requires_grad_())
+    if torch.__version__ >= "2.3":
+        found["own script, scaled"] = distance(own_script("priority", scales=True), own_script("ddp"))
     found["clipped outside"] = refusal(lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1))
     found["second backward"] = refusal(lambda model: model(torch.ones(4)).sum().backward())
     return found

@@ -25,7 +25,9 @@ def by_strategy(report, **axes):
 def compared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies") / "run"
     names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,none,{OWN}"
-    return run_json("run", "vgg_cifar", "seq2seq", *TWO, "--steps", 8, "--strategy", names, "--out", folder, code=1)
+    return run_json(
+        "run", "vgg_cifar", "seq2seq", *TWO, "--steps", 8, "--strategy", names, "--out", folder, code=1
+    )
 
 
 def test_every_strategy_runs_and_horovod_says_that_it_is_missing(compared):
@@ -38,8 +40,10 @@ def test_every_strategy_runs_and_horovod_says_that_it_is_missing(compared):
 def test_the_bytes_sent_are_the_gradients(compared):
     cases = by_strategy(compared, workload="vgg_cifar")
     sent = {name: case["communication"]["bytes_per_step"] for name, case in cases.items() if case["rate"]}
-    whole = dict.fromkeys(["ddp:1", "fsdp", "layerwise", "priority", str(OWN)], 4 * VGG_PARAMETERS)
-    assert sent == pytest.approx({**whole, "ddp-fp16": 2 * VGG_PARAMETERS, "none": 0}, rel=1e-3)
+    whole = dict.fromkeys(["ddp:1", "layerwise", "priority", str(OWN)], 4 * VGG_PARAMETERS)
+    assert sent == pytest.approx(
+        {**whole, "ddp-fp16": 2 * VGG_PARAMETERS, "fsdp": 6 * VGG_PARAMETERS, "none": 0}, rel=1e-3
+    )
     assert cases["ddp:1"]["evidence"]["strategy"]["model"]["bucket_bytes"] == 2**20
     assert cases["ddp:1"]["evidence"]["parameters"] == VGG_PARAMETERS
 
@@ -50,19 +54,26 @@ def test_strategies_reach_one_perplexity_at_equal_steps(compared):
     assert wanted["perplexity"]["value"] == pytest.approx(math.exp(wanted["loss"]["value"]))
     for name in ("fsdp", "layerwise", "priority"):
         [found] = cases[name]["losses"]
-        assert (found["updates"], found["loss"]["value"]) == (8, pytest.approx(wanted["loss"]["value"], abs=1e-5))
+        assert (found["updates"], found["loss"]["value"]) == (
+            8,
+            pytest.approx(wanted["loss"]["value"], abs=1e-5),
+        )
     assert cases["none"]["losses"][0]["loss"]["value"] != pytest.approx(wanted["loss"]["value"], abs=1e-5)
 
 
 def test_none_is_marked_as_not_training_one_model(compared):
     [finding] = [one for one in compared["findings"] if one["kind"] == "separate models"]
-    assert finding["cases"] == [case["id"] for case in compared["cases"] if case["axes"]["strategy"] == "none"]
+    assert finding["cases"] == [
+        case["id"] for case in compared["cases"] if case["axes"]["strategy"] == "none"
+    ]
     assert by_strategy(compared)["none"]["evidence"]["distributed"]["parameters_equal"] is None
 
 
 def test_text_and_csv_show_the_communication(compared):
     text = trainmark("report", compared["run"]).stdout
-    assert all(words in text for words in ("of the bound", "The network", "Loss at equal steps", "perplexity"))
+    assert all(
+        words in text for words in ("of the bound", "The network", "Loss at equal steps", "perplexity")
+    )
     first = next(csv.DictReader(io.StringIO(trainmark("report", compared["run"], "--format", "csv").stdout)))
     assert float(first["bytes_per_step"]) == pytest.approx(4 * VGG_PARAMETERS, rel=1e-3)
 
@@ -81,6 +92,23 @@ def test_a_strategy_that_exchanges_too_little_is_invalid(tmp_path):
     assert (case["status"], "different parameters" in case["reason"]) == ("invalid", True)
 
 
+def test_a_strategy_that_cannot_be_stopped_gets_no_verdict(tmp_path):
+    (tmp_path / "hooks.py").write_text("""
+import torch.distributed as dist
+from trainmark.api import Strategy
+
+class Hooks(Strategy):
+    def wrap(self, module):
+        for weight in module.parameters():
+            weight.register_post_accumulate_grad_hook(lambda one: dist.all_reduce(one.grad))
+        return module
+""")
+    [case] = run_json("run", "lenet", *TWO, "--strategy", tmp_path / "hooks.py", "--out", tmp_path / "run")[
+        "cases"
+    ]
+    assert (case["communication"]["limit"], case["communication"]["bytes_per_step"] > 0) == (None, True)
+
+
 def test_a_strategy_file_with_a_mistake_is_refused_before_any_trial(tmp_path):
     (tmp_path / "broken.py").write_text("import math\nmath.sqrt(-1)\n")
     done = trainmark("run", "lenet", *TWO, "--strategy", tmp_path / "broken.py", "--out", tmp_path / "run")
@@ -90,15 +118,24 @@ def test_a_strategy_file_with_a_mistake_is_refused_before_any_trial(tmp_path):
 
 def test_the_example_script_learns_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", ROOT / "examples" / "priority_script.py"]
+    command += [
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        ROOT / "examples" / "priority_script.py",
+    ]
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, capture_output=True, text=True, env=hidden, timeout=300)
-    first, *_, last = (float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step"))
+    first, *_, last = (
+        float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")
+    )
     assert last < first / 20, done.stderr
 
 
 def works(prefix):
-    return bool(shutil.which(prefix[0])) and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    return (
+        bool(shutil.which(prefix[0]))
+        and not subprocess.run([*prefix, "true"], capture_output=True).returncode
+    )
 
 
 needs_namespaces = pytest.mark.skipif(
@@ -122,6 +159,14 @@ def test_a_shaped_link_carries_the_gradients_and_no_faster_than_asked(tmp_path, 
     assert 8 * link["counted_bytes"] / 2 / window["seconds"] < 1.25 * 20e6
     assert (shaped["axes"]["link_rate"], free["evidence"]["link"]["result"]) == ("20Mbit/s", "not applicable")
     assert psutil.net_if_addrs() == before
+
+
+@needs_namespaces
+def test_the_bytes_reported_are_those_that_the_link_counts(tmp_path):
+    options = ["--strategy", "ddp-fp16,fsdp,priority", "--link-rate", "1gbit", "--out", tmp_path / "run"]
+    for case in run_json("run", "vgg_cifar", *TWO, "--steps", 4, *options)["cases"]:
+        link = case["evidence"]["link"]
+        assert 1 < link["counted_bytes"] / link["needed_bytes"] < 1.25, case["id"]
 
 
 @needs_namespaces
@@ -155,7 +200,12 @@ def test_shaping_says_when_it_is_not_permitted(tmp_path):
 def holders(namespace):
     """The processes that are in this namespace, or hold it open."""
     links = subprocess.run(
-        ["find", *(f"/proc/{pid}/{part}" for pid in psutil.pids() for part in ("ns", "fd")), "-printf", "%l\n"],
+        [
+            "find",
+            *(f"/proc/{pid}/{part}" for pid in psutil.pids() for part in ("ns", "fd")),
+            "-printf",
+            "%l\n",
+        ],
         capture_output=True,
         text=True,
     )

@@ -20,8 +20,17 @@ def site(folder, stacks):
 
 
 def test_horovod_runs_over_a_shaped_link_and_fsdp_says_that_the_stack_is_too_old(tmp_path, stacks):
-    options = ["--strategy", "horovod,priority,fsdp", "--link-rate", "none,100mbit", "--out", tmp_path / "run"]
-    report = run_json("run", "lenet", *TINY, "--quick", "--ranks", 2, *site(tmp_path, stacks), *options, code=1)
+    options = [
+        "--strategy",
+        "horovod,priority,fsdp",
+        "--link-rate",
+        "none,100mbit",
+        "--out",
+        tmp_path / "run",
+    ]
+    report = run_json(
+        "run", "lenet", *TINY, "--quick", "--ranks", 2, *site(tmp_path, stacks), *options, code=1
+    )
     assert [case["status"] for case in report["cases"]] == ["ok", "ok", "unsupported"] * 2
     assert report["cases"][3]["evidence"]["link"]["result"] == "passed"
 
@@ -31,5 +40,15 @@ def test_strategies_run_across_hosts(bed, stacks):
     folder.mkdir()
     options = ["--hosts", "n[1-3]", "--ranks", 3, "--quick"]
     new = bed.json("run", "lenet", *TINY, *options, "--strategy", "priority,fsdp", "--out", folder / "new")
-    old = bed.json("run", "lenet", *TINY, *options, *site(folder, stacks), "--strategy", "horovod", "--out", folder / "old")
+    old = bed.json(
+        "run",
+        "lenet",
+        *TINY,
+        *options,
+        *site(folder, stacks),
+        "--strategy",
+        "horovod",
+        "--out",
+        folder / "old",
+    )
     assert [case["hosts"] for case in (*new["cases"], *old["cases"])] == [["n1", "n2", "n3"]] * 3

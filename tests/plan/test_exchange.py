@@ -6,8 +6,13 @@ from trainmark.plan.request import make_plan
 
 
 def test_values_keep_their_spelling_and_two_spellings_are_one_value():
-    setup = plan_setup(workloads="lenet", ranks=2, strategy="DDP:0.5, ddp:.5MB,priority", link_rate="2.5gbit,2500Mbit/s")
-    assert [case.id.partition("r2-")[2] for case in setup.cases] == ["ddp.0.5-link.2.5gbit", "priority-link.2.5gbit"]
+    setup = plan_setup(
+        workloads="lenet", ranks=2, strategy="DDP:0.5, ddp:.5MB,priority", link_rate="2.5gbit,2500Mbit/s"
+    )
+    assert [case.id.partition("r2-")[2] for case in setup.cases] == [
+        "ddp.0.5-link.2.5gbit",
+        "priority-link.2.5gbit",
+    ]
     assert (setup.cases[0].strategy.megabytes, setup.cases[0].link_bits_per_second) == (0.5, 2.5e9)
     assert all(case.on_one_host for case in setup.cases)
 

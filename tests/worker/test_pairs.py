@@ -38,6 +38,8 @@ def test_sentences_stay_paired_and_ranks_get_different_ones(tmp_path, cache):
     [
         lambda lines: "\r\n".join(lines).encode("utf-8-sig"),
         lambda lines: "\n".join(lines).encode("utf-16") + "\n\n".encode("utf-16-le"),
+        lambda lines: "\n".join(lines).replace("the dog", "the\rdog").encode(),
+        lambda lines: "\r".join(lines).encode(),
         lambda lines: gzip.compress("\n".join(f" {line}  " for line in lines).encode("latin-1")),
     ],
 )
@@ -46,8 +48,16 @@ def test_a_corpus_as_people_save_it_reads_as_a_clean_one(tmp_path, cache, write)
 
 
 def test_one_file_with_tabs_reads_as_two_files(tmp_path, cache):
-    (tmp_path / "pairs").write_text("".join(f"{one}\t{other}\n" for one, other in zip(ENGLISH, FRENCH, strict=True)))
+    (tmp_path / "pairs").write_text(
+        "".join(f"{one}\t{other}\n" for one, other in zip(ENGLISH, FRENCH, strict=True))
+    )
     assert ids(tmp_path / "pairs", cache) == ids(corpus(tmp_path / "clean"), cache)
+
+
+def test_a_folder_of_two_tables_gives_its_training_set(tmp_path, cache):
+    (tmp_path / "train.tsv").write_text("a\tb\nc\td\ne\tf\n")
+    (tmp_path / "test.tsv").write_text("a\tb\nc\td\n")
+    assert prepare(str(tmp_path), str(cache)).items == 3
 
 
 def test_sides_of_different_lengths_are_refused(tmp_path, cache):

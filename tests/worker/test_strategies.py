@@ -41,11 +41,12 @@ def test_compressed_gradients_come_near_and_no_exchange_does_not(found):
 
 
 def test_priority_in_a_script_of_ones_own_equals_ddp(found):
-    assert found["own script"] < ROUNDING
+    assert max(found["own script"], found["own script, scaled"]) < ROUNDING
 
 
 def test_priority_refuses_what_would_give_other_weights(found):
     assert "clip_norm=" in found["clipped outside"]
+    assert "bias has a gradient that is not exchanged" in found["unfrozen"]
     assert "no_sync()" in found["second backward"]
 
 

@@ -131,7 +131,7 @@ def _link(shaped_bits_per_second: float, measurements: Measurements) -> Check:
         return _judge(["the shaped link's counters were not read"])
     first, failures = exchanges[0], []
     least = _LEAST_GRADIENT_SHARE * first.gradient_bytes if first.trains_one_model else 0.0
-    needed = sum(one.bytes_per_step for one in exchanges) * measurements[0].window.steps or least
+    needed = max(sum(one.bytes_per_step for one in exchanges), least) * measurements[0].window.steps
     counted = sum(one.counted_bytes or 0 for one in exchanges)
     measured = 8 * first.link.bytes_per_second
     if not counted or counted < LEAST_COUNTED_SHARE * needed:

@@ -31,6 +31,8 @@ def _two_files(folder: Path) -> list[Path]:
     found = [
         pair for pair in (*by_stem.values(), files) if len(pair) == 2 and all(map(text.encoding_of, pair))
     ]
+    if found and all(map(_has_two_columns, found[0])):  # such as train.tsv and test.tsv
+        found = [[file] for pair in found for file in pair]
     return max(found, key=lambda pair: ("train" in pair[0].name.lower(), pair[0].stat().st_size), default=[])
 
 

@@ -35,7 +35,9 @@ def read_lines(path: Path) -> Iterator[str]:
     encoding = encoding_of(path)
     # Bytes of an older encoding keep their words apart, whatever letters they stand for.
     errors = "replace" if encoding == "utf-16" else "surrogateescape"
-    with io.TextIOWrapper(open_maybe_gzipped(path), encoding, errors) as lines:
+    with open_maybe_gzipped(path) as file:
+        newline = "\n" if b"\n" in file.read(1 << 16) else None  # a stray CR must not shift a corpus's lines
+    with io.TextIOWrapper(open_maybe_gzipped(path), encoding, errors, newline) as lines:
         yield from (line.replace("\x1a", " ") for line in lines)
 
 

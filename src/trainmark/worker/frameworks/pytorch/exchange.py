@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...protocol import Arithmetic, Exchange, PartEvidence, Spec, Window, as_json
+from ...protocol import Exchange, PartEvidence, Spec, Window, as_json
 from .link import measure_link
 from .traffic import all_reduce_bytes
 from .trainer import TorchTrainer
@@ -13,7 +13,7 @@ _PROBE_BYTES = {"full": 2**28, "small": 2**24, "tiny": 2**21}
 def describe_exchange(
     spec: Spec,
     trainer: TorchTrainer,
-    watched: list[Arithmetic],
+    seen_bytes: float,
     window: Window,
     parts: list[PartEvidence],
     counted_bytes: int | None,
@@ -23,12 +23,10 @@ def describe_exchange(
         learner.strategy.unseen_bytes(learner.weights) * part.timed_updates / window.steps
         for learner, part in zip(learners, parts)
     )
-    # The first step also carries whatever a strategy sends to set itself up.
-    seen = min(step.sent_bytes for step in watched)
     return Exchange(
         trains_one_model=all(learner.strategy.trains_one_model for learner in learners),
         gradient_bytes=sum(w.numel() * w.element_size() for learner in learners for w in learner.weights),
-        bytes_per_step=seen + all_reduce_bytes(unseen, spec.ranks),
+        bytes_per_step=seen_bytes + all_reduce_bytes(unseen, spec.ranks),
         link=measure_link(trainer.device, _PROBE_BYTES[spec.size]),
         counted_bytes=counted_bytes,
         details={learner.name: as_json(learner.strategy.details) for learner in learners},

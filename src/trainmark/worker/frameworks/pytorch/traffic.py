@@ -32,6 +32,8 @@ def _ranks(args: Any) -> int:
 def sent_bytes(name: str, args: Any) -> float:
     """For an operator of the namespace c10d."""
     share = next((share for kind, share in _SHARES.items() if name.lstrip("_").startswith(kind)), None)
+    if "reduce_scatter" in name and dist.get_backend() == "gloo":  # which all-reduces the whole input
+        return all_reduce_bytes(_bytes(args[1]), _ranks(args))
     return share(_ranks(args)) * _bytes(args[0]) if share else 0.0
 
 

@@ -114,9 +114,13 @@ def run_trial(
     arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
     solo_step_seconds = exchange = None
     if spec.ranks > 1 and parts and not spec.iterations:
-        exchange = describe_exchange(spec, trainer, arithmetic, window, parts, counted_bytes)
+        more = [watch_step(workload, trainer, next(feed.batches)) for _ in range(workload.period - 1)]
+        seen_bytes = sum(step.sent_bytes for step in (arithmetic[-1], *more)) / workload.period
+        exchange = describe_exchange(spec, trainer, seen_bytes, window, parts, counted_bytes)
         # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
-        if trainer.stop_exchanging():
+        if trainer.stop_exchanging() and not any(
+            peers.gather(watch_step(workload, trainer, next(feed.batches)).sent_bytes)
+        ):
             loop.pace(1)
             peers.gather(None)
             solo_step_seconds = loop.pace(max(2, window.steps // 4))

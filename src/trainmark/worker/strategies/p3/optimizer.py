@@ -17,7 +17,8 @@ from ...frameworks.pytorch.link import measure_link
 from ...protocol import MEGABYTE
 from . import schedule
 from .bundle import Bundle
-from .sender import Sender, open_lanes
+from .sender import Sender
+from .transport import open_groups
 from .uses import Uses, hookable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,9 +55,12 @@ class ScheduledOptimizer(Optimizer):
             if weight.requires_grad
         }
         self._weights = list(self._group_of)
+        self._left_out = [
+            (name, weight) for name, weight in model.named_parameters() if weight not in self._group_of
+        ]
         self._link, self._slice_bytes = None, math.inf
         self.details: dict[str, Any] = {"overlaps_forward": clip_norm is None}
-        self._lanes = open_lanes(group) if by_need else [group]
+        self._lanes = open_groups(group, by_need)
         if by_need:
             self._link = measure_link(self._weights[0].device, _bytes(self._weights), group)
             chosen = schedule.choose_slice_bytes(
@@ -128,7 +132,7 @@ class ScheduledOptimizer(Optimizer):
             self._model._register_load_state_dict_pre_hook(everything),
         ]
         self.details["messages"] = sum(len(bundle.slices) for bundle in self._bundles)
-        return Sender(self._bundles, self._link, self._lanes, has_pause=self._scaler is not None)
+        return Sender(self._bundles, self._link, self._group, self._lanes, has_pause=self._scaler is not None)
 
     def _gate(self, bundles: list[Bundle]) -> Callable[..., None]:
         def gate(*_: Any) -> None:
@@ -170,6 +174,12 @@ class ScheduledOptimizer(Optimizer):
                 "gradients were changed after backward, when they had been sent already; "
                 "to clip them, give priority() clip_norm= or clip_value="
             )
+        for name, weight in self._left_out:
+            if weight.grad is not None:
+                raise RuntimeError(
+                    f"{name} has a gradient that is not exchanged: it was frozen, or not this optimizer's, "
+                    "when priority() was called. Call optimizer.close(), and wrap all that now trains"
+                )
         self._sender = self._sender or self._arrange()
         self._sender.finish(overflow)
         self._arrived.clear()
@@ -201,6 +211,7 @@ class ScheduledOptimizer(Optimizer):
             if self._unscale is not None:
                 for bundle in bundles:
                     bundle.buffer.mul_(self._unscale)
+            if tells := skips_itself and self._overflow is not None:
                 inner.grad_scale, inner.found_inf = None, self._overflow
             if self._clip_norm is not None:
                 nn.utils.clip_grad_norm_(weights, self._clip_norm)
@@ -215,7 +226,7 @@ class ScheduledOptimizer(Optimizer):
                 inner.step()
             finally:
                 inner.param_groups = groups
-                if self._unscale is not None:
+                if tells:
                     del inner.grad_scale, inner.found_inf
                 for weight, gradient in zip(weights, kept):
                     weight.grad = gradient
