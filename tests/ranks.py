@@ -155,7 +155,7 @@ def refusal(misuse):
 
 def dropping_a_slice(strategy):
     """Its second message of gradients is not exchanged, once."""
-    seen, names = [], ("all_reduce", "isend", "reduce_scatter_tensor", "reduce_scatter_single")
+    seen, names = [], ("all_reduce", "reduce_scatter_tensor", "reduce_scatter_single")
     if strategy.startswith("horovod"):
         import horovod.torch.optimizer as owner
 

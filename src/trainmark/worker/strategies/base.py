@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..workload import Part
+
+
+def make_contiguous(module: nn.Module) -> bool:
+    """For a library that takes no channels-last weights. Returns whether there were any."""
+    had_any = not all(weight.is_contiguous() for weight in module.parameters())
+    for weight in module.parameters():
+        if weight.dim() == 4:  # with one channel, both layouts count as contiguous
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
+    return had_any
 
 
 class Strategy:

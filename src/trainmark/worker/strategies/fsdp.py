@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..frameworks.pytorch import compat
 from ..protocol import MEGABYTE, UnsupportedError
-from .base import Strategy
+from .base import Strategy, make_contiguous
 
 _LEAST_BLOCK_MEGABYTES = 4.0
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -68,9 +68,8 @@ class FullySharded(Strategy):
         for name, weight in module.named_parameters():
             if weight.dim() == 0:
                 raise UnsupportedError(f"fsdp cannot shard the scalar weight {name}; give it the shape (1,)")
-            if not weight.is_contiguous():
-                weight.data = weight.data.contiguous()
-                self.details["channels_last"] = False
+        if make_contiguous(module):
+            self.details["channels_last"] = False
         if any(getattr(layer, "sparse", False) is True for layer in module.modules()):
             raise UnsupportedError("fsdp cannot shard an embedding with sparse gradients")
         mesh = make_mesh(next(module.parameters()).device.type, (dist.get_world_size(),))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..protocol import UnsupportedError
-from .base import Strategy
+from .base import Strategy, make_contiguous
 from .horovod_ranks import horovod
 
 
@@ -18,6 +18,8 @@ class Horovod(Strategy):
     operation: ClassVar[str] = "Average"
 
     def wrap(self, module: nn.Module) -> nn.Module:
+        if make_contiguous(module):
+            self.details["channels_last"] = False
         horovod().broadcast_parameters(module.state_dict(), root_rank=0)
         return module
 

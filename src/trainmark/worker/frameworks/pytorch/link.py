@@ -33,7 +33,7 @@ def measure_link(device: torch.device, most_bytes: int, group: Any = None) -> Li
         dist.all_reduce(agreed, group=group)
         return [total / ranks for total in agreed.tolist()]
 
-    latency = statistics.median(times(4, _LATENCY_REPEATS))
+    latency = min(times(4, _LATENCY_REPEATS))
     size, most = _LEAST_MESSAGE_BYTES, min(most_bytes, _MOST_MESSAGE_BYTES.get(device.type, 2**28))
     while size < most and times(size, 1)[0] < _ENOUGH_SECONDS:
         size = min(2 * size, most)

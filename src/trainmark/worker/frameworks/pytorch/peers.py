@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import datetime
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,21 +12,6 @@ import torch.distributed as dist
 from ...protocol import Rendezvous, Seat, Spec, UnsupportedError
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
-
-
-def calm_gloo() -> bool:
-    """Stop Gloo's socket thread from interrupting its senders. Returns whether that was done.
-
-    It polls for a lock that a sender holds. On a shared core it then spins for a whole time slice, which
-    made an all-reduce of 400 kB eight times slower.
-    """
-    calmed = False
-    for thread in Path("/proc/self/task").glob("*"):
-        with contextlib.suppress(OSError):
-            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
-                calmed = True
-    return calmed
 
 
 class Alone:
@@ -65,8 +47,6 @@ class Group:
         dist.init_process_group(
             self.backend, store=self.store, rank=seat.process, world_size=self._size, timeout=patience
         )
-        if spec.tuning != "plain":
-            calm_gloo()
 
     def gather(self, value: Any) -> list[Any]:
         message = json.dumps(value).encode()

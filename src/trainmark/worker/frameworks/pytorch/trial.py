@@ -24,7 +24,7 @@ from ...workload import Workload
 from . import devices
 from .exchange import describe_exchange
 from .feed import ResidentFeed, StreamedFeed, open_feed
-from .peers import Alone, Group, calm_gloo
+from .peers import Alone, Group
 from .trainer import TorchTrainer
 from .watch import Watch
 
@@ -87,8 +87,6 @@ def run_trial(
     start = time.perf_counter()
     workload, trainer, feed = assemble(spec, seat, device)
     build_seconds = time.perf_counter() - start
-    if spec.ranks > 1 and spec.tuning != "plain":
-        applied["calmed_gloo"] = calm_gloo()  # again, as a strategy may have made groups of its own
 
     emit("phase", phase="verifying")
     arithmetic = [watch_step(workload, trainer, next(feed.batches))]

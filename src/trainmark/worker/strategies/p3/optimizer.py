@@ -17,8 +17,7 @@ from ...frameworks.pytorch.link import measure_link
 from ...protocol import MEGABYTE
 from . import schedule
 from .bundle import Bundle
-from .sender import Sender
-from .transport import open_groups
+from .sender import Sender, open_lanes
 from .uses import Uses, hookable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,12 +59,10 @@ class ScheduledOptimizer(Optimizer):
         ]
         self._link, self._slice_bytes = None, math.inf
         self.details: dict[str, Any] = {"overlaps_forward": clip_norm is None}
-        self._lanes = open_groups(group, by_need)
+        self._lanes = open_lanes(group, 2 if by_need else 1)
         if by_need:
             self._link = measure_link(self._weights[0].device, _bytes(self._weights), group)
-            chosen = schedule.choose_slice_bytes(
-                _bytes(self._weights), self._link.bytes_per_second, self._link.latency_seconds
-            )
+            chosen = schedule.choose_slice_bytes(_bytes(self._weights), self._link, self._weights[0].is_cpu)
             self._slice_bytes = max(1024, slice_megabytes * MEGABYTE) if slice_megabytes else chosen
             self.details.update(slice_bytes=int(self._slice_bytes), link=vars(self._link))
         self._uses = Uses(model, self._weights)

@@ -6,12 +6,17 @@ import heapq
 import math
 from collections.abc import Sequence
 
+from ...protocol import LinkSpeed
+
+_CPU_TURN_SECONDS = 0.004  # that a message can wait for a core which is computing
 _LEAST_SLICE_BYTES, _MOST_SLICE_BYTES = 200_000, 2**26
 
 
-def choose_slice_bytes(gradient_bytes: int, bytes_per_second: float, latency_seconds: float) -> int:
+def choose_slice_bytes(gradient_bytes: int, link: LinkSpeed, on_cpu: bool) -> int:
     """Each slice costs a latency, and an urgent one waits for one under way. This balances the two."""
-    wanted = math.sqrt(gradient_bytes * latency_seconds * bytes_per_second)
+    wanted = math.sqrt(gradient_bytes * link.latency_seconds * link.bytes_per_second)
+    if on_cpu:
+        wanted = max(wanted, _CPU_TURN_SECONDS * link.bytes_per_second)
     return int(min(max(wanted, _LEAST_SLICE_BYTES), _MOST_SLICE_BYTES))
 
 

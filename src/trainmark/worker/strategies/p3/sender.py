@@ -1,4 +1,4 @@
-"""Sends each slice as soon as backward has filled it and its turn has come."""
+"""Starts each slice's all-reduce as soon as backward has filled it and its turn has come."""
 
 from __future__ import annotations
 
@@ -13,9 +13,22 @@ from ...frameworks.pytorch.devices import Clock
 from ...protocol import LinkSpeed
 from . import schedule
 from .bundle import Bundle
-from .transport import choose_transport
 
 _TIMED_STEPS = 3
+
+
+def open_lanes(group: Any, count: int) -> list[Any]:
+    """The groups that take turns with the slices.
+
+    On Gloo they are its own, so that a script's collectives cannot come between them. Several help there: a
+    group has two messages under way, and the link idles while both wait for a core to answer a handshake.
+    NCCL needs no core, and a subgroup's ranks cannot make a group by themselves.
+    """
+    return (
+        [dist.new_group() for _ in range(count)]
+        if group is None and dist.get_backend() == "gloo"
+        else [group]
+    )
 
 
 class Sender:
@@ -27,8 +40,8 @@ class Sender:
         With `has_pause`, all ranks stop at the same slice until `finish`, for a collective of the caller's.
         """
         self._bundles, self._link, self._group, self._has_pause = bundles, link, group, has_pause
+        self._lanes = lanes
         self._slices = [(bundle, piece) for bundle in bundles for piece in bundle.slices]
-        self._transport = choose_transport([piece for _, piece in self._slices], lanes, group)
         self._ranks = dist.get_world_size(self._group)
         self._clock = Clock(bundles[0].buffer.device)
         self._marks: dict[Bundle, Any] = {}
@@ -45,13 +58,14 @@ class Sender:
             order = schedule.by_need(ready, sending)
         else:
             order = schedule.by_readiness(ready)
-        self._queue = [(self._slices[index][0], index) for index in order]
+        self._queue = [self._slices[index] for index in order]
         self._pause = [ready[index] for index in order].index(max(ready)) if self._has_pause else len(order)
 
     def _send(self, until: int) -> None:
         while self._sent < until and not self._queue[self._sent][0].awaited:
-            bundle, number = self._queue[self._sent]
-            bundle.sending.append(self._transport.start(number))
+            bundle, piece = self._queue[self._sent]
+            lane = self._lanes[self._sent % len(self._lanes)]
+            bundle.sending.append(dist.all_reduce(piece, group=lane, async_op=True))
             self._sent += 1
 
     def take(self, bundle: Bundle) -> None:
