@@ -21,11 +21,12 @@ from pathlib import Path
 
 from .protocol import SHAPED_ADDRESS, SHAPED_INTERFACE, UnsupportedError
 
-_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
+_NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
+_BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x80000
 MOST_RANKS = 250  # the files that one message between processes can carry
 
 
-def _call(function: str, *arguments: int) -> None:
+def _call(function: str, *arguments: int | bytes | None) -> None:
     if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
@@ -42,6 +43,17 @@ def _become(user: int, group: int) -> None:
 def _new_network() -> int:
     _call("unshare", _NEW_NETWORK)
     return os.open("/proc/self/ns/net", os.O_RDONLY)
+
+
+def _show_own_interfaces() -> None:
+    """/sys goes on listing the machine's interfaces, and UCX and NCCL look there."""
+    listing = b"/sys/class/net"
+    with contextlib.suppress(OSError):  # a container may forbid it, and Gloo needs none of it
+        _call("unshare", _NEW_MOUNTS)
+        _call("mount", None, b"/", None, _RECURSIVE | _SLAVE, None)
+        _call("mount", b"sysfs", listing, b"sysfs", 0, None)
+        _call("mount", listing + b"/devices/virtual/net", b"/sys/devices/virtual/net", None, _BIND, None)
+        _call("mount", listing + b"/class/net", listing, None, _BIND, None)
 
 
 def _program(name: str) -> str:
@@ -119,6 +131,7 @@ class Network:
         if self.user is not None:
             _call("setns", self.user, _NEW_USER)
         _call("setns", self.ranks[rank], _NEW_NETWORK)
+        _show_own_interfaces()
         if self.user is not None:
             _become(*ids)  # or libraries would take it for root
         os.set_inheritable(self.switch, True)  # the bridge lives as long as any rank
