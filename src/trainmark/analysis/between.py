@@ -15,7 +15,7 @@ from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
 from trainmark.system.differences import Difference
 
-_WORK = ("batch", "precision", "data", "data content", "workload file", "strategy", "link_rate")
+_WORK = ("batch", "precision", "data", "data content", "workload file", "loader", "cold", "strategy", "link_rate")
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
     f"A verdict therefore needs a difference of {UNPAIRED_MARGIN:.0%}."
@@ -103,7 +103,7 @@ def _match(
 
 def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
     case = next(case for case in setup.cases if case.id == result.id)
-    source = setup.sources.get(case.axes.data)
+    source = setup.sources.get(case.source or "")
     return {
         **{axis: str(value) for axis, value in vars(result.axes).items()},
         "threads": str(result.threads),

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trainmark.analysis import communication
+from trainmark.analysis import communication, pipeline
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case
 from trainmark.plan.hosts import fold
@@ -14,7 +14,6 @@ from trainmark.system.differences import between_hosts
 
 MOST_OTHER_CPU = 0.1
 MOST_DRIFT = 0.1
-MOST_WAIT = 0.5
 LAGGING_SHARE = 0.1
 STRAGGLING_SHARE = 0.25
 _LEAST_SECONDS_FOR_DRIFT = 2.0
@@ -75,7 +74,7 @@ def _rank_findings(
         yield "hosts", f"The rounds ran on different hosts: {used}."
 
 
-def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
+def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial], device: str) -> Iterator[tuple[str, str]]:
     yield from _load_findings(trials)
     yield from communication.findings(case, result.communication, trials)
     windows = [trial.measurements[0].window for trial in trials]
@@ -87,8 +86,7 @@ def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> I
             "drift",
             f"The rate moved by over {MOST_DRIFT:.0%} within a window. Try longer ones with --seconds.",
         )
-    if case.definition.trains and (result.data_wait or 0) > MOST_WAIT:
-        yield "input-bound", "The step mostly waited for input, so the rate is the input pipeline's."
+    yield from pipeline.findings(case, result.input, result.data_wait or 0.0, device)
     if any(one.emulated for trial in trials for one in trial.measurements):
         yield "emulated", f"This processor emulates {case.axes.precision}, which is far slower than native."
     first = trials[0].measurements[0]
@@ -162,7 +160,7 @@ def find(run: Run, setup: Setup, results: Mapping[str, CaseResult]) -> list[Find
         result, trials = results[case.id], run.trials[case.id]
         if result.status == "ok":
             for found in dict.fromkeys(
-                [*_case_findings(case, result, trials), *_rank_findings(result, trials, rdma_hosts)]
+                [*_case_findings(case, result, trials, setup.device), *_rank_findings(result, trials, rdma_hosts)]
             ):
                 grouped.setdefault(found, []).append(case.id)
     return [*_run_findings(run, setup), *(Finding(*found, cases) for found, cases in grouped.items())]

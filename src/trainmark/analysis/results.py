@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import communication, intervals, losses
+from trainmark.analysis import communication, intervals, losses, pipeline
 from trainmark.analysis.communication import Communication
+from trainmark.analysis.pipeline import Input
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.losses import Loss
 from trainmark.analysis.verification import verify
@@ -47,6 +48,7 @@ class CaseResult:
     devices: list[str] = field(default_factory=list)
     transports: list[str] = field(default_factory=list)
     copy_rates: list[float] = field(default_factory=list)
+    input: Input | None = None
     communication: Communication | None = None
     losses: list[Loss] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
@@ -122,6 +124,7 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
             slow_rounds=[one.round for one in rounds if one.rate is not None and one.rate < limit],
             data_wait=min(1.0, statistics.median(waits)),
             copy_rates=[statistics.median(map(process_rate, copy)) for copy in copies],
+            input=pipeline.summarise(trials),
             communication=communication.summarise(trials),
             losses=losses.summarise(case, trials),
         )

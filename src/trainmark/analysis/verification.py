@@ -153,7 +153,7 @@ def _input(measurements: Measurements) -> Check:
     names = sorted({name for one in measurements for name in one.unreadable})
     failures = []
     if skipped > MOST_UNREADABLE_IMAGES * tried:
-        failures.append(f"{skipped} of {tried} images could not be read, such as {names[0]}")
+        failures.append(f"{skipped} of {tried} images could not be read, such as {''.join(names[:1])}")
     if not all(one.window.items > 0 and one.window.seconds > 0 for one in measurements):
         failures.append("the timed window processed no items")
     return _judge(failures, images_skipped=skipped, unreadable=names)

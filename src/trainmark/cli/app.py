@@ -10,6 +10,7 @@ from trainmark.cli import (
     cancel,
     check,
     compare,
+    data,
     doctor,
     history,
     listing,
@@ -40,6 +41,7 @@ app.command("reference")(reference.reference)
 app.command("check")(check.check)
 app.command("history")(history.history)
 app.command("pack")(pack.pack)
+app.add_typer(data.app, name="data")
 
 
 def _show_version(asked: bool) -> None:

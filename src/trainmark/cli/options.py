@@ -39,9 +39,11 @@ PLAN = {
     ),
     "link_rate": many("RATE,...", "Axis: join local ranks by links of 100mbit, 1gbit, ..., or none."),
     "data": many(
-        "PATH", "Axis, by repeating: class folders of images, IDX files, a text or a parallel corpus."
+        "PATH", "Axis, by repeating: a set of images, a text, a parallel corpus, or synthetic."
     ),
+    "loader": many("NAME,...", "Axis: fast, stock (the framework's usual pipeline) or gpu."),
     "stack": many("NAME,...", "Axis: software stacks of the site file."),
+    "cold": switch("--cold", "Keep images out of the page cache, to measure storage."),
     "global_batch": one("N", "Split this batch over the ranks: strong scaling."),
     "ranks_per_node": one("N", "Fill each host with this many ranks. [default: its devices]"),
     "each_host": switch("--each-host", "Run on every host by itself, all at once, and name the bad ones."),

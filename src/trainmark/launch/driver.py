@@ -13,7 +13,7 @@ from trainmark.launch.fleet import Fleet
 from trainmark.launch.rounds import Progress, Rounds
 from trainmark.launch.signals import Stop, StoppedError
 from trainmark.launch.workshop import Workshop
-from trainmark.plan.cases import GENERATED
+from trainmark.plan.values import GENERATED
 from trainmark.store.folder import RunFolder
 from trainmark.store.legs import OpenLeg
 from trainmark.store.records import Attempt, FirstResult, Run
@@ -53,7 +53,7 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
         setup = planning.make_setup(manifest.plan, manifest.suite, fleet)
         sources = setup.sources
     fleet.share(sources)
-    if any(case.definition.generates and case.axes.data == GENERATED for case in setup.cases):
+    if any(case.source == GENERATED for case in setup.cases):
         progress.say("Making images, unless they are cached")
         fleet.generate(setup.size)
     if not manifest.plan.each_host:

@@ -17,7 +17,8 @@ from trainmark.worker.protocol import Source, is_file_name
 
 
 def _data_paths(plan: Plan, suite: Suite) -> list[DataPath]:
-    return [*plan.data, *(entry.data for entry in selection.select(plan, suite).values() if entry.data)]
+    named = [*plan.data, *(entry.data for entry in selection.select(plan, suite).values())]
+    return [data for data in named if data and data.path]
 
 
 def _strategy_files(plan: Plan) -> list[str]:
@@ -44,7 +45,7 @@ def input_folders(plan: Plan, suite: Suite) -> list[Path]:
 def _prepare(fleet: Fleet, wanted: Iterable[DataPath]) -> dict[str, Source]:
     paths: dict[str, str] = {}
     for data in wanted:
-        if data.name == cases.GENERATED or paths.setdefault(data.name, data.path) != data.path:
+        if paths.setdefault(data.name, data.path) != data.path:
             raise UserError(
                 f"The name '{data.name}' stands for other data too. Give {data.path} by its full path."
             )
@@ -68,7 +69,14 @@ def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
     found = cases.expand(
         selected, plan, size, device, fleet.nodes(fleet.first[0], device, plan.ranks_per_node), sources
     )
-    used = {case.axes.data for case in found}
+    if (plan.cold and not any(case.axes.cold for case in found)) or (
+        len(plan.loader) > 1 and not any("loader" in case.varied for case in found)
+    ):
+        raise UserError(
+            f"--{'cold' if plan.cold else 'loader'} is for images that are read from files, "
+            "and none of these cases reads any. Give --data."
+        )
+    used = {case.source for case in found}
     return Setup(
         size=size,
         device=device,

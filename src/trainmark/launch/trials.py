@@ -8,7 +8,8 @@ from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import Failure, Job
 from trainmark.launch.meeting import make_job, nccl_transports
 from trainmark.plan import placement
-from trainmark.plan.cases import GENERATED, Case
+from trainmark.plan.cases import Case
+from trainmark.plan.values import SYNTHETIC
 from trainmark.plan.placement import Node
 from trainmark.store import legs, records
 from trainmark.store.records import Ending, Setup
@@ -37,6 +38,9 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
         iterations=timing.iterations,
         seed=seed,
         data=data,
+        loader=axes.loader,
+        cold=axes.cold,
+        resident=axes.data == SYNTHETIC,
         window_seconds=timing.window_seconds,
         steps=timing.steps,
         warmup_steps=timing.warmup_steps,
@@ -55,11 +59,10 @@ class RunningTrial:
         self._refusal: Failure | None = None
         self.job: Job | None = None
         stack = case.axes.stack
-        reads_files = case.axes.data != GENERATED or case.definition.generates
 
         def spec_on(host: str) -> Spec:
             return make_spec(
-                case, setup, seed, fleet.sources[stack, host].get(case.axes.data) if reads_files else None
+                case, setup, seed, fleet.sources[stack, host].get(case.source) if case.source else None
             )
 
         self._folder.begin(spec_on(nodes[0].name))

@@ -18,9 +18,9 @@ from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan
 from trainmark.plan.selection import Selected, file_digest
 from trainmark.plan.site import DEFAULT_STACK
+from trainmark.plan.values import GENERATED, SYNTHETIC
 from trainmark.worker.protocol import Source, is_file_name
 
-GENERATED = "generated"
 MOST_CASES = 100_000
 
 Value = int | str
@@ -34,6 +34,8 @@ class Axes:
     ranks: int = 1
     copies: int = 1
     data: str = GENERATED
+    loader: str = "fast"
+    cold: bool = False
     strategy: str = "ddp"
     link_rate: str = UNSHAPED.name
     framework: str = "torch"
@@ -56,6 +58,7 @@ class Case:
     widest: int = 1  # the most processes among the cases that it is compared with
     on_one_host: bool = False
     modified: list[str] = field(default_factory=list)  # the axes on which it departs from the suite
+    source: str | None = None  # the name of the data set that it opens
     strategy: StrategyChoice = DDP
     strategy_digest: str | None = None  # of a user's file
     link_bits_per_second: float | None = None
@@ -91,6 +94,8 @@ def case_id(workload: str, axes: Axes) -> str:
     parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
     parts += [f"x{axes.copies}"] if axes.copies > 1 else []
     parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
+    parts += [f"loader.{axes.loader}"] if axes.loader != "fast" else []
+    parts += ["cold"] if axes.cold else []
     parts += [_spelled(axes.strategy)] if axes.strategy != DDP.name else []
     parts += [f"link.{_spelled(axes.link_rate)}"] if axes.link_rate != UNSHAPED.name else []
     parts += [axes.tuning] if axes.tuning != "tuned" else []
@@ -107,11 +112,22 @@ def _ladder(node: Node, device: str) -> list[int]:
 
 
 def _data_of(one: Selected, plan: Plan, sources: Mapping[str, Source]) -> list[str]:
-    readable = [data.name for data in plan.data if sources[data.name].serves(one.definition.reads)]
-    own = one.entry.data
-    if own and not readable and not sources[own.name].serves(one.definition.reads):
+    reads, own = one.definition.reads, one.entry.data
+    readable = [data.name for data in plan.data if data.path and sources[data.name].serves(reads)]
+    if readable or (reads and not any(data.path for data in plan.data)):
+        named = {*readable, GENERATED, *([SYNTHETIC] if one.definition.trains else [])}
+        readable = [data.name for data in plan.data if data.name in named]
+    if own and own.path and not readable and not sources[own.name].serves(one.definition.reads):
         raise UserError(f"The suite gives {one.name} the data {own.name}, which it cannot read. Remove that.")
     return readable or [own.name if own else GENERATED]
+
+
+def _source_of(name: str, names: Sequence[str], one: Selected) -> str | None:
+    """Synthetic input is a few batches of the first other data, so that the model is the same."""
+    if name == SYNTHETIC:
+        others = (*names, one.entry.data.name if one.entry.data else GENERATED, GENERATED)
+        name = next(other for other in others if other != SYNTHETIC)
+    return name if name != GENERATED or one.definition.generates else None
 
 
 def _batch_of(chosen: dict[str, Any], plan: Plan) -> int:
@@ -141,13 +157,18 @@ def _cases_of(
         "batch": entry.batch.get(size, definition.batch[size]),
         "precision": entry.precision or definition.precision,
         "data": entry.data.name if entry.data else GENERATED,
+        "loader": "fast",
     }
     climbs = definition.scales and not plan.ranks
     ranks = _ladder(nodes[0], device) if climbs else plan.ranks or [1]
+    data = _data_of(one, plan, sources)
+    opened = {name: _source_of(name, data, one) for name in data}
+    streamed = [name for name in data if definition.reads == "images" and opened[name] and name != SYNTHETIC]
     values: dict[str, Sequence[Any]] = {
         "batch": plan.batch or [usual["batch"]],
         "precision": (definition.trains and plan.precision) or [usual["precision"]],
-        "data": _data_of(one, plan, sources),
+        "data": data,
+        "loader": plan.loader if streamed and plan.loader else [usual["loader"]],
         "stack": plan.stack or [DEFAULT_STACK],
         "ranks": ranks,
         "link_rate": list(links),
@@ -162,6 +183,7 @@ def _cases_of(
         chosen = dict(zip(values, combination, strict=True))
         varied = {axis: value for axis, value in chosen.items() if len(values[axis]) > 1}
         chosen["batch"] = _batch_of(chosen, plan)
+        chosen["cold"] = plan.cold and chosen["data"] in streamed
         host = nodes[0].name if plan.each_host else None
         axes = Axes(
             size=size, copies=copies, global_batch=plan.global_batch, host=host, **{**chosen, **fixed}
@@ -171,6 +193,7 @@ def _cases_of(
         modified += ["copies"] if copies != usual_copies else []
         strategy, link = strategies[axes.strategy], links[axes.link_rate] if axes.ranks > 1 else None
         modified += ["strategy"] if axes.ranks > 1 and strategy.definition != DDP.definition else []
+        modified += ["cold"] if axes.cold else []
         modified += ["link_rate"] if link else []
         yield Case(
             id=case_id(one.name, axes),
@@ -183,6 +206,7 @@ def _cases_of(
             widest=max([copies, *(count for count in ranks if count <= slots)]),
             on_one_host=climbs or takes_copies or plan.each_host or is_shaped,
             modified=modified,
+            source=opened[axes.data],
             strategy=strategy,
             strategy_digest=digests.get(axes.strategy),
             link_bits_per_second=link,
@@ -197,7 +221,7 @@ def _each_host(nodes: Sequence[Node]) -> list[list[Node]]:
 
 def _axes_of(plan: Plan) -> dict[str, Sequence[Value]]:
     axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
-    axes.update(data=[data.name for data in plan.data], stack=plan.stack)
+    axes.update(data=[data.name for data in plan.data], loader=plan.loader, stack=plan.stack)
     axes.update(link_rate=[one.name for one in plan.link_rate], strategy=[one.name for one in plan.strategy])
     return {axis: values for axis, values in axes.items() if len(values) > 1}
 
@@ -220,8 +244,7 @@ def expand(
     if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
         raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
     for data in plan.data:
-        source = sources[data.name]
-        if not any(source.serves(one.definition.reads) for one in selected):
+        if (source := sources.get(data.name)) and not any(source.serves(one.definition.reads) for one in selected):
             raise UserError(
                 f"--data {data.name} holds {source.kind}, which none of these workloads reads. "
                 "`trainmark list` shows what each one reads."

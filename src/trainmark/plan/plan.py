@@ -83,6 +83,8 @@ class Plan(files.Table):
     strategy: Axis[Strategy] = []
     link_rate: Axis[Link] = []
     data: Repeated[Data] = []
+    loader: Axis[Annotated[str, files.one_of(("fast", "stock", "gpu"))]] = []
+    cold: bool = False
     stack: Axis[Annotated[str, AfterValidator(str.lower)]] = []
     global_batch: Count | None = None
     ranks_per_node: Count | None = None

@@ -44,7 +44,7 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
     if any(link.bits_per_second for link in plan.link_rate) and max(plan.ranks, default=1) == 1:
         raise UserError("--link-rate shapes the links between ranks, and one rank has none. Add --ranks 2.")
     for data in plan.data:
-        if not os.path.exists(data.path):
+        if data.path and not os.path.exists(data.path):
             raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")
     return plan
 

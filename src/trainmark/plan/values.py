@@ -9,14 +9,19 @@ from trainmark.plan.files import Integer, absolute, one_of
 from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 
+GENERATED, SYNTHETIC = "generated", "synthetic"
+
+
 class DataPath(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: str  # as the user typed it
-    path: str
+    path: str  # empty for the two names that stand for no path
 
 
 def _data(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and value.strip().lower() in (GENERATED, SYNTHETIC):
+        return DataPath(name=value.strip().lower(), path="")
     return DataPath(name=value.strip(), path=absolute(value, info)) if isinstance(value, str) else value
 
 

@@ -15,6 +15,7 @@ from trainmark.present.acceptance import fleet_sections
 from trainmark.present.communication import COMMUNICATION_COLUMNS, communication_cells, communication_sections
 from trainmark.present.document import Document, Items, Table, count, names, number, section, span
 from trainmark.present.formats import View
+from trainmark.present.pipeline import input_sections
 from trainmark.present.scaling import scaling_sections
 
 _AXES = [field.name for field in dataclasses.fields(Axes)]
@@ -70,7 +71,7 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
         or (axis != "size" and any(getattr(case.axes, axis) != getattr(usual, axis) for case in cases))
     ]
     header = [f">{axis}" if isinstance(getattr(usual, axis), int) else axis for axis in shown]
-    rows = []
+    rows, waits = [], any(case.data_wait for case in cases)
     for case in cases:
         slow = [number(one.rate) for one in case.rounds if one.round in case.slow_rounds]
         rate = (number(case.rate.value), span(case.rate.low, case.rate.high)) if case.rate else ("-", "-")
@@ -82,11 +83,11 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
                     *(getattr(case.axes, axis) for axis in shown),
                     case.status,
                 ),
-                *(rate[0], case.unit, rate[1], ", ".join(slow)),
+                *(rate[0], case.unit, rate[1], f"{case.data_wait or 0:.0%}" if waits and case.rate else "", ", ".join(slow)),
             ]
         )
     outliers = "slow outliers" if any(row[-1] for row in rows) else ""
-    return Table(["workload", ">weight", *header, "status", ">rate", "unit", "95% interval", outliers], rows)
+    return Table(["workload", ">weight", *header, "status", ">rate", "unit", "95% interval", ">input wait" * waits, outliers], rows)
 
 
 def _verdict(one: Comparison) -> str:
@@ -162,6 +163,7 @@ def _document(report: Report) -> Document:
         *section("Cases", _cases(report.cases)),
         *section("Not ok", Items(failures)),
         *section("Comparisons", _comparisons(report.comparisons)),
+        *input_sections(report),
         *communication_sections(report),
         *scaling_sections(report),
         *section(

@@ -17,7 +17,7 @@ _PACKAGES = {
     "yaml": "pyyaml",
     "skimage": "scikit-image",
 }
-_NAMED_ALIKE = ("torch", "torchvision", "numpy", "gymnasium", "minigrid")
+_NAMED_ALIKE = ("torch", "torchvision", "numpy", "gymnasium", "minigrid", "lmdb", "h5py")
 _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",

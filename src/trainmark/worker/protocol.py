@@ -14,6 +14,7 @@ MARK = "@trainmark "
 SIZES = ("full", "small", "tiny")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 ACCELERATORS = ("cuda", "xpu", "mps")
+STAGES = ("reading", "decoding", "transforming", "copying")
 MEGABYTE = 2**20
 # Inside a trial's private network: each rank's interface, and the first rank's address.
 SHAPED_INTERFACE, SHAPED_ADDRESS = "shaped0", "10.0.0.1"
@@ -74,6 +75,9 @@ class Spec:
     link_bits_per_second: float | None = None
     seed: int = 0
     data: Source | None = None
+    loader: str = "fast"
+    cold: bool = False
+    resident: bool = False  # a few batches of the input are kept on the device, and cycled
     definition_digest: str | None = None
     window_seconds: float = 1.0
     steps: int | None = None
@@ -181,6 +185,19 @@ class Exchange:
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """What a stream of images did during the timed window."""
+
+    format: str
+    decoder: str
+    resizer: str
+    threads: int
+    stage_seconds: dict[str, float]  # by the clock: the threads' sum over their number
+    bytes_read: int
+    storage_bytes: int | None  # that the page cache did not have, if the file system counts them
+
+
+@dataclass(frozen=True)
 class Measurement:
     """What one process saw of a trial. The driver draws the rate and the verdict from these."""
 
@@ -198,6 +215,7 @@ class Measurement:
     details: dict[str, Any]
     solo_step_seconds: float | None = None  # of a rank's step when it exchanges nothing
     exchange: Exchange | None = None
+    pipeline: Pipeline | None = None
     images_read: int = 0
     images_skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
@@ -233,6 +251,20 @@ class Description:
     precision: str = "fp32"
     reads: str | None = None
     summary: str = ""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a data set holds."""
+
+    path: str
+    format: str
+    kind: str
+    items: int  # that can be read
+    classes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)  # such as "500x375 RGB", the most common first
+    skipped: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)  # the first of those, each with its cause
 
 
 @dataclass(frozen=True)

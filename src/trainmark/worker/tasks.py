@@ -58,6 +58,28 @@ def _generate(emit: Emit, size: str, cache: str, threads: int) -> Any:
     return generate(size, cache, threads)
 
 
+def _progress(emit: Emit) -> Callable[[int, int], None]:
+    return lambda done, total: emit("progress", done=done, total=total)
+
+
+def _make_data(emit: Emit, target: str, form: str, **options: Any) -> Any:
+    from .data.tools import make
+
+    return make(Path(target), form, _progress(emit), **options)
+
+
+def _convert_data(emit: Emit, path: str, cache: str, target: str, form: str) -> Any:
+    from .data.tools import convert
+
+    return convert(_prepare(emit, path, cache), Path(target), form, _progress(emit))
+
+
+def _survey_data(emit: Emit, path: str, cache: str) -> Any:
+    from .data.tools import survey
+
+    return survey(_prepare(emit, path, cache), _progress(emit))
+
+
 def _adopt(emit: Emit, source: dict[str, Any], cache: str) -> Any:
     """Data that another host prepared, prepared again only if its cache is not shared with this one."""
     given = Source(**source)
@@ -99,6 +121,9 @@ TASKS: dict[str, Callable[..., Any]] = {
     "try_shaping": _try_shaping,
     "prepare": _prepare,
     "generate": _generate,
+    "make_data": _make_data,
+    "convert_data": _convert_data,
+    "survey_data": _survey_data,
     "adopt": _adopt,
     "fingerprint": _fingerprint,
     "allreduce": _allreduce,

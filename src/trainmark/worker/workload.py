@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from .data import text
 from .data.images import Images
 from .data.pairs import Pairs
-from .protocol import Seat, Spec
+from .frameworks.pytorch.loaders import DeviceImages, StockImages
+from .protocol import Seat, Spec, UnsupportedError
 
 T = TypeVar("T")
 
@@ -136,15 +137,21 @@ class Workload:
         self.opened_data = True
         if source.side_pixels and source.side_pixels <= max(side, most_side):
             side = max(source.side_pixels, least_side)
-        images = Images(
+        kind = {"fast": Images, "stock": StockImages, "gpu": DeviceImages}[self._spec.loader]
+        if kind is DeviceImages and (self.device.type != "cuda" or torch.version.hip):
+            raise UnsupportedError("--loader gpu needs an NVIDIA GPU")
+        images = kind(
             source,
             batch=self.batch,
             side=side,
             channels=channels or source.channels,
             shard=(self._seat.process, self._spec.processes),
             seed=self._spec.seed,
-            threads=self.cores,
+            cores=self.cores,
+            cold=self._spec.cold,
         )
+        if isinstance(images, DeviceImages):
+            images.device = self.device
         self.details.update(side_pixels=images.side, channels=images.channels, classes=images.classes)
         return images
 

@@ -18,11 +18,19 @@ def file_digest(*paths: Path) -> str:
     return digest.hexdigest()
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.partial")
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".") and name.endswith(".partial")
+
+
 def ensure(folder: Path, fill: Callable[[Path], None]) -> Path:
     """The folder, after `fill` has written its contents if it was not there."""
     if folder.is_dir():
         return folder
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.partial")
+    draft = draft_of(folder)
     draft.mkdir(parents=True)
     try:
         fill(draft)

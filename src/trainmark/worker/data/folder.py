@@ -4,117 +4,115 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ..protocol import BadInputError, Source
-from . import cache
-from .pictures import DECODING_ERRORS, is_grey, open_picture
+from . import cache, pagecache, pictures, records
+from .reader import Reader
 
-_SAMPLES = 200
 _SPLITS = {"train", "val", "valid", "validation", "test"}
-_ENDINGS = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".ppm",
-    ".pgm",
-}
+_MOST_FILE_BYTES = 2**30
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
         visible = [entry for entry in found if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
     return sorted(visible, key=lambda entry: entry.name)
 
 
+def files_at(path: Path) -> list[Path]:
+    """The file itself, or those directly in the folder."""
+    if path.is_dir():
+        return [Path(entry.path) for entry in entries(path) if entry.is_file()]
+    return [path] if path.is_file() else []
+
+
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """The name settles the usual endings without opening a million files; content settles the rest."""
-    if os.path.splitext(entry.name)[1].lower() in _ENDINGS:
-        return True
-    try:
-        with open_picture(entry.path):
-            return True
-    except DECODING_ERRORS:
-        return False
+    return pictures.has_ending(entry.name) or pictures.is_picture(entry.path)
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # a link back to a parent
         return
-    for entry in _entries(folder):
+    for entry in entries(folder):
         if entry.is_dir():
             yield from _walk(entry.path, above | {real})
         elif (entry.is_file() or entry.is_symlink()) and _is_image(entry):
             yield entry.path
 
 
-def _sample(root: Path, paths: list[str]) -> tuple[int, int | None]:
-    """The channels and the common side, judged from images spread over the set."""
-    sizes, colour, failure = set(), False, ""
-    for path in paths[:: max(1, len(paths) // _SAMPLES)]:
-        try:
-            with open_picture(path) as picture:
-                picture.load()
-                sizes.add(picture.size)
-                colour = colour or not is_grey(picture)
-        except DECODING_ERRORS as error:
-            failure = f"{path}: {error}"
-    if not sizes:
-        raise BadInputError(f"--data {root}: none of the images tried can be read ({failure}).")
-    return 3 if colour else 1, min(sizes.pop()) if len(sizes) == 1 else None
+def index_files(
+    form: str, path: Path, files: list[bytes], labels: Any, names: list[str], cache_folder: Path
+) -> Source:
+    """The files are relative to `path`, or to its folder if it is a list."""
+    digest = hashlib.sha256(b"\0".join(files) + labels.tobytes() + repr(names).encode()).hexdigest()
+
+    def fill(draft: Path) -> None:
+        np.save(draft / "names.npy", np.array(files, dtype=bytes))
+        np.save(draft / "labels.npy", labels)
+        records.save_facts(draft, items=len(files), classes=int(labels.max()) + 1, digest=digest, names=names)
+
+    return records.describe(form, path, cache.ensure(cache_folder / f"files-{digest[:24]}", fill), FolderReader)
 
 
 def prepare(root: Path, cache_folder: Path) -> Source | None:
     if not root.is_dir():
         return None
-    entries = _entries(root)
     above = frozenset({os.path.realpath(root)})
-    classes = [found for entry in entries if entry.is_dir() and (found := list(_walk(entry.path, above)))]
+    folders = {entry.name: entry.path for entry in entries(root) if entry.is_dir()}
+    if (splits := {name.lower(): path for name, path in folders.items()}).keys() <= _SPLITS and "train" in splits:
+        raise BadInputError(f"--data {root} holds splits, not classes. Give {splits['train']}.")
+    classes = {name: found for name, path in folders.items() if (found := list(_walk(path, above)))}
     if not classes:
-        if any(entry.is_file() and _is_image(entry) for entry in entries):
-            raise BadInputError(f"--data {root} holds images but no classes. Put them in a folder per class.")
         return None
-    folders = {entry.name.lower(): entry.path for entry in entries if entry.is_dir()}
-    if "train" in folders and folders.keys() <= _SPLITS:
-        raise BadInputError(f"--data {root} holds splits, not classes. Give {folders['train']}.")
-    paths = [path for members in classes for path in members]
     prefix = len(os.fsencode(os.path.join(root, "")))
-    names = [os.fsencode(path)[prefix:] for path in paths]
-    digest = hashlib.sha256(b"\0".join(names)).hexdigest()
-
-    def fill(draft: Path) -> None:
-        np.save(draft / "names.npy", np.array(names, dtype=bytes))
-        np.save(draft / "labels.npy", np.repeat(np.arange(len(classes)), [len(one) for one in classes]))
-
-    channels, side = _sample(root, paths)
-    prepared = cache.ensure(cache_folder / f"folder-{digest[:24]}", fill)
-    return Source(
-        "images", "folder", str(root), str(prepared), digest, len(paths), len(classes), channels, side
-    )
+    files = [os.fsencode(path)[prefix:] for members in classes.values() for path in members]
+    labels = np.repeat(np.arange(len(classes), dtype=np.int32), [len(one) for one in classes.values()])
+    return index_files("folder", root, files, labels, list(classes), cache_folder)
 
 
-class FolderReader:
-    def __init__(self, source: Source) -> None:
-        self._root = source.path
-        self._names = np.load(Path(source.prepared, "names.npy"), mmap_mode="r")
-        self._labels = np.load(Path(source.prepared, "labels.npy"), mmap_mode="r")
+def refuse_loose_images(root: Path) -> None:
+    if root.is_dir() and any(entry.is_file() and _is_image(entry) for entry in entries(root)):
+        raise BadInputError(
+            f"--data {root} holds images but no classes. Put them in a folder per class, "
+            "or give a file that lists them with their labels."
+        )
+
+
+class FolderReader(Reader):
+    def __init__(self, source: Source, cold: bool = False) -> None:
+        super().__init__(source, cold)
+        root = source.path if source.format == "folder" else os.path.dirname(source.path)
+        self._root = os.fsencode(root)
+        self._names, self._labels = (
+            np.asarray(np.load(self.prepared / name, mmap_mode="r")) for name in ("names.npy", "labels.npy")
+        )
 
     def name(self, index: int) -> str:
-        return os.path.join(self._root, os.fsdecode(self._names[index]))
+        return os.fsdecode(os.path.join(self._root, self._names[index]))
 
-    def read(self, index: int) -> tuple[Image.Image, int]:
-        with open_picture(self.name(index)) as picture:
-            picture.load()
-        return picture, int(self._labels[index])
+    def read(self, index: int) -> tuple[Any, int]:
+        file = os.open(os.path.join(self._root, self._names[index]), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if self.cold:
+                pagecache.evict_open(file)
+            return os.read(file, min(os.fstat(file).st_size, _MOST_FILE_BYTES)), int(self._labels[index])
+        finally:
+            os.close(file)
+
+
+def write(target: Path, images: Iterable[tuple[bytes, str, int]], names: Sequence[str]) -> None:
+    """Classes keep their names if those are safe and in order, as a folder's labels come from that order."""
+    are_safe = all(len(os.fsencode(name)) < 256 for name in names) and all(name[:1].isalnum() and "/" not in name and "\0" not in name for name in names)
+    keeps_names = are_safe and list(names) == sorted(set(names)) and not {*map(str.lower, names)} <= _SPLITS
+    target.mkdir()
+    for number, (data, ending, label) in enumerate(images):
+        folder = target / (names[label] if keeps_names else f"{label:06}")
+        folder.mkdir(exist_ok=True)
+        (folder / f"{number:09}.{ending}").write_bytes(data)

@@ -3,43 +3,55 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Callable, Protocol
-
-from PIL import Image
+from typing import Callable
 
 from ..protocol import BadInputError, Source
-from . import folder, idx, pairs, text
-
-
-class Reader(Protocol):
-    """Random access to a prepared set of images, from any thread."""
-
-    def read(self, index: int) -> tuple[Image.Image, int]: ...
-
-    def name(self, index: int) -> str: ...
-
+from . import cache, database, folder, hdf5, idx, listfile, pairs, shards, text
+from .reader import Reader
 
 # Each looks at the content, and returns None if the data is not in its format.
 _PREPARERS: tuple[Callable[[Path, Path], Source | None], ...] = (
     idx.prepare,
+    database.prepare,
     folder.prepare,
+    hdf5.prepare,
+    shards.prepare,
+    listfile.prepare,
     pairs.prepare,
     text.prepare,
 )
-READERS: dict[str, Callable[[Source], Reader]] = {"folder": folder.FolderReader, "idx": idx.IdxReader}
+READERS: dict[str, type[Reader]] = {
+    "folder": folder.FolderReader,
+    "list": folder.FolderReader,
+    "idx": idx.IdxReader,
+    "lmdb": database.LmdbReader,
+    "hdf5": hdf5.Hdf5Reader,
+    "shards": shards.ShardReader,
+}
+# Each takes a path that does not exist yet, images as (file's bytes, ending, label), and the classes' names.
+WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, str, int]], Sequence[str]], None]] = {
+    "folder": folder.write,
+    "lmdb": database.write,
+    "hdf5": hdf5.write,
+    "shards": shards.write,
+}
 
 
-def prepare(path: str, cache: str) -> Source:
+def prepare(path: str, cache_folder: str) -> Source:
+    if any(map(cache.is_draft, Path(path).parts)):
+        raise BadInputError(f"--data {path} is what an interrupted command left. Delete it.")
     try:
         for preparer in _PREPARERS:
-            if source := preparer(Path(path), Path(cache)):
+            if source := preparer(Path(path), Path(cache_folder)):
                 return source
+        folder.refuse_loose_images(Path(path))
     except zlib.error as error:
         raise BadInputError(f"--data {path} is a damaged gzip file ({error}). Copy it again.") from error
     except (OSError, EOFError) as error:
         raise BadInputError(f"--data {path} cannot be read: {error}.") from error
     raise BadInputError(
-        f"--data {path} is in no known format. Give a folder that has a folder of images for each class, "
-        "IDX files such as MNIST's, a text file, or a folder with a text and its translation."
+        f"--data {path} is in no known format. Give images as class folders, a list of paths and labels, "
+        "IDX, LMDB, HDF5 or tar shards; or a text, or a folder with a text and its translation."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,10 +17,10 @@ _CLASSES_AND_IMAGES = {"full": (1000, 2), "small": (16, 16), "tiny": (4, 8)}
 _SHAPES = ((500, 375), (500, 375), (500, 333), (375, 500), (500, 400), (480, 360))
 
 
-def photograph(label: int, number: int) -> Image.Image:
+def photograph(label: int, number: int, side: int | None = None, seed: int = 0) -> Image.Image:
     """Detail at every scale, as in a photograph, over the colour and the stripes of the class."""
-    style, chance = np.random.default_rng([0, label]), np.random.default_rng([1, label, number])
-    width, height = _SHAPES[chance.integers(len(_SHAPES))]
+    style, chance = np.random.default_rng([0, label]), np.random.default_rng([1 + seed, label, number])
+    width, height = (side, side) if side else _SHAPES[chance.integers(len(_SHAPES))]
     pixels = np.empty((height, width, 3), np.float32)
     pixels[:] = style.uniform(60, 195, 3)
     for cell, strength in ((96, 0.3), (24, 0.22), (6, 0.18), (2, 0.12)):
@@ -33,6 +34,11 @@ def photograph(label: int, number: int) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
+def encode(picture: Image.Image) -> bytes:
+    picture.save(file := io.BytesIO(), "JPEG", quality=94)
+    return file.getvalue()
+
+
 def generate(size: str, cache_folder: str, threads: int) -> Source:
     classes, each = _CLASSES_AND_IMAGES[size]
 
@@ -40,7 +46,7 @@ def generate(size: str, cache_folder: str, threads: int) -> Source:
         def write_class(label: int) -> None:
             (draft / f"{label:04}").mkdir()
             for number in range(each):
-                photograph(label, number).save(draft / f"{label:04}" / f"{number:02}.jpg", quality=94)
+                (draft / f"{label:04}" / f"{number:02}.jpg").write_bytes(encode(photograph(label, number)))
 
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(write_class, range(classes)))

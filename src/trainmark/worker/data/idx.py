@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 import numpy as np
-from PIL import Image
 
 from ..protocol import BadInputError, Source
 from . import cache
+from .reader import Reader
 
 
 @dataclass(frozen=True)
@@ -100,17 +100,14 @@ def prepare(path: Path, cache_folder: Path) -> Source | None:
     return Source("images", "idx", str(images.path), str(prepared), digest, count, classes, channels, side)
 
 
-class IdxReader:
-    def __init__(self, source: Source) -> None:
-        folder = Path(source.prepared)
-        self._path = source.path
+class IdxReader(Reader):
+    def __init__(self, source: Source, cold: bool = False) -> None:
+        super().__init__(source, cold)
+        folder = self.prepared
+        self.files = [str(folder / "images")]
         shape = tuple(np.load(folder / "shape.npy"))
         self.pixels: Any = np.asarray(np.memmap(folder / "images", np.uint8, "r", shape=shape))
         self.labels: Any = np.fromfile(folder / "labels", np.uint8)
 
-    def name(self, index: int) -> str:
-        return f"{self._path}[{index}]"
-
-    def read(self, index: int) -> tuple[Image.Image, int]:
-        pixels = self.pixels[index]
-        return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels), int(self.labels[index])
+    def read(self, index: int) -> tuple[Any, int]:
+        return self.pixels[index].copy(), int(self.labels[index])

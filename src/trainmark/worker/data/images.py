@@ -1,38 +1,42 @@
-"""Streams a set of images as uint8 batches, decoded ahead of time by a pool of threads."""
+"""A set of images as a stream of uint8 batches, made ahead of time by a pool of threads."""
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import functools
 import itertools
 import random
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Callable, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from ..protocol import BadInputError, Source
-from . import pictures
+from . import jpeg, pagecache, pictures
 from .formats import READERS
 from .idx import IdxReader
+from .pictures import Box
+from .reader import Reader
 
 READ_AHEAD_BATCHES = 3
 _MOST_MISSES_IN_A_ROW = 100
 _LEAST_IMAGES_PER_TASK = 4
+_MOST_SPARE_THREADS = 8  # beyond the cores, to keep those busy while a read waits for storage
 # A set of one size up to this is taken to be cropped and centred already, as MNIST and CIFAR are.
 _THUMBNAIL_PIXELS = 64
 
+T = TypeVar("T")
 Batch = tuple[Any, Any]
+# Of `read` and `skipped` images, of `bytes`, and of the threads' seconds in each stage.
+Counts = dict[str, float]
 
 
-@dataclass
-class Tally:
-    read: int = 0
-    skipped: int = 0
-    unreadable: set[str] = field(default_factory=set)
+def new_counts() -> Counts:
+    return collections.defaultdict(float)
 
 
 class Images:
@@ -50,65 +54,130 @@ class Images:
         channels: int,
         shard: tuple[int, int] = (0, 1),
         seed: int = 0,
-        threads: int = 1,
+        cores: int = 1,
+        cold: bool = False,
     ) -> None:
-        self.batch, self.side, self.channels, self.classes = batch, side, channels, source.classes
-        self.threads = threads
-        self.tally = Tally()
-        self._count, self._shard, self._seed = source.items, shard, seed
-        self._reader = READERS[source.format](source)
+        self.source, self.batch, self.side, self.channels = source, batch, side, channels
+        self.classes, self.cores = source.classes, cores
+        self.threads = cores + min(cores, _MOST_SPARE_THREADS)
+        self.decoder = "simplejpeg" if jpeg.simplejpeg else "pillow"
+        self.resizer, self._resize = pictures.choose_resizer()
+        self.unreadable: set[str] = set()
+        self._counts = new_counts()
+        self._shard, self._seed, self._cold = shard, seed, cold
         self._augments = source.side_pixels is None or source.side_pixels > _THUMBNAIL_PIXELS
         self._lock = threading.Lock()
+        self._reads = itertools.count()
+        self._reads_per_pass = source.items // shard[1]
+        if cold:
+            pagecache.begin_cold(source.path)
+
+    @functools.cached_property
+    def reader(self) -> Reader:
+        return READERS[self.source.format](self.source, self._cold)
+
+    def counts(self) -> Counts:
+        """All so far. They are whole only when the read-ahead has settled."""
+        with self._lock:
+            return {**self._counts, "storage_bytes": pagecache.storage_bytes()}
+
+    def _add(self, counts: Counts) -> None:
+        with self._lock:
+            for name, value in counts.items():
+                self._counts[name] += value
 
     def __iter__(self) -> Iterator[Batch]:
-        reader, shape = self._reader, (self.side, self.side, self.channels)
-        if isinstance(reader, IdxReader) and reader.pixels.shape[1:] == shape and not self._augments:
-            return ((reader.pixels[some], reader.labels[some].astype(np.int64)) for some in self.order())
-        return _ReadAhead(self)
+        reader, shape = self.reader, (self.side, self.side, self.channels)
+        is_ready = isinstance(reader, IdxReader) and reader.pixels.shape[1:] == shape
+        if is_ready and not (self._augments or self._cold):
+            return map(functools.partial(self._gather, reader), self.order())
+        return ReadAhead(self, lambda: np.empty((self.batch, *shape), np.uint8), self._make)
+
+    def _gather(self, reader: Any, indices: Any) -> Batch:
+        start = time.perf_counter()
+        pixels = reader.pixels[indices]
+        self._add({"read": len(indices), "bytes": pixels.nbytes, "reading": time.perf_counter() - start})
+        return pixels, reader.labels[indices].astype(np.int64)
 
     def order(self) -> Iterator[Any]:
         """The indices of each batch."""
-        index, count = self._shard
+        (index, count), items = self._shard, self.source.items
         left = np.empty(0, np.int64)
         for epoch in itertools.count():
-            shuffled = np.random.default_rng([self._seed, epoch]).permutation(self._count)
-            left = np.concatenate([left, np.resize(shuffled, max(self._count, count))[index::count]])
+            shuffled = np.random.default_rng([self._seed, epoch]).permutation(items)
+            left = np.concatenate([left, (np.resize(shuffled, count) if items < count else shuffled)[index::count]])
             while len(left) >= self.batch:
                 yield left[: self.batch]
                 left = left[self.batch :]
 
-    def fill(self, indices: list[int], pixels: Any, labels: Any, key: str) -> None:
-        chance = random.Random(f"{self._seed} {self._shard} {key}")
-        for slot, index in enumerate(indices):
-            picture, labels[slot] = self._read(index, chance)
-            if self._augments:
-                box = pictures.random_crop(*picture.size, chance)
-            else:
-                box = pictures.centre_square(*picture.size)
-            picture = picture.resize((self.side, self.side), Image.Resampling.BILINEAR, box)
-            if self._augments and chance.random() < 0.5:
-                picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-            pixels[slot] = np.asarray(picture).reshape(pixels.shape[1:])
-        with self._lock:
-            self.tally.read += len(indices)
+    def draw(self, width: int, height: int, chance: random.Random) -> tuple[Box, bool]:
+        """The crop, and whether to mirror it."""
+        if not self._augments:
+            return pictures.centre_square(width, height), False
+        return pictures.random_crop(width, height, chance), chance.random() < 0.5
 
-    def _read(self, index: int, chance: random.Random) -> tuple[Image.Image, int]:
+    def load(self, index: int, chance: random.Random, counts: Counts, decode: Callable[[Any], T]) -> tuple[T, int]:
         """An image that cannot be decoded is named and counted, and another takes its place."""
+        items = self.source.items
         for _ in range(_MOST_MISSES_IN_A_ROW):
             try:
-                picture, label = self._reader.read(index)
-                return pictures.with_channels(picture, self.channels), label
+                start = time.perf_counter()
+                if self._cold and next(self._reads) % max(1, self._reads_per_pass) == 0:
+                    self.reader.evict()  # at each pass, or a small set would be cached from its second on
+                record, label = self.reader.read(index)
+                read = time.perf_counter()
+                decoded = decode(record)
             except pictures.DECODING_ERRORS:
-                with self._lock:
-                    self.tally.skipped += 1
-                    self.tally.unreadable.add(self._reader.name(index))
-                index = chance.randrange(self._count)
-        raise BadInputError(f"most images cannot be read, such as {min(self.tally.unreadable)}")
+                counts["skipped"] += 1
+                self.unreadable.add(self.reader.name(index))
+                index = chance.randrange(items)
+                continue
+            counts["decoding"] += time.perf_counter() - read
+            counts["reading"] += read - start
+            counts["bytes"] += record.nbytes if isinstance(record, np.ndarray) else len(record)
+            counts["read"] += 1
+            return decoded, min(label, self.classes - 1)  # a large LMDB's classes come from a sample
+        raise BadInputError(f"most images cannot be read, such as {min(set(self.unreadable))}")
+
+    def decode(self, record: Any, chance: random.Random) -> tuple[Any, bool]:
+        """The crop's pixels, and whether to mirror them. If so their colours are reversed too."""
+        is_raw = isinstance(record, np.ndarray)
+        frame = jpeg.read_frame(record) if jpeg.simplejpeg and not is_raw else None
+        if frame and frame.channels <= self.channels:
+            pictures.check_size(frame.width, frame.height)
+            (left, top, right, bottom), mirrors = self.draw(frame.width, frame.height, chance)
+            space = "GRAY" if self.channels == 1 else "BGR" if mirrors else "RGB"
+            with contextlib.suppress(ValueError):  # Pillow also reads rare samplings of colour
+                return jpeg.decode(record, frame, bottom, space)[top:bottom, left:right], mirrors
+        if not (is_raw and record.shape[-1] == self.channels):
+            record = pictures.to_array(pictures.open_record(record), self.channels)
+        (left, top, right, bottom), mirrors = self.draw(record.shape[1], record.shape[0], chance)
+        return record[top:bottom, left:right, :: -1 if mirrors else 1], mirrors
+
+    def _make(self, index: int, chance: random.Random, counts: Counts, batch: Any, slot: int) -> int:
+        (pixels, mirrors), label = self.load(index, chance, counts, lambda one: self.decode(one, chance))
+        start = time.perf_counter()
+        if pixels.shape[:2] != (self.side, self.side):
+            pixels = self._resize(pixels, self.side)
+        if mirrors:
+            pictures.mirror_bytes(pixels, batch[slot])
+        else:
+            batch[slot] = pixels
+        counts["transforming"] += time.perf_counter() - start
+        return label
+
+    def fill(self, make: Callable[..., int], indices: Any, slots: range, batch: Batch, number: int) -> None:
+        chance, counts = random.Random(f"{self._seed} {self._shard} {number} {slots.start}"), new_counts()
+        for slot in slots:
+            batch[1][slot] = make(int(indices[slot]), chance, counts, batch[0], slot)
+        self._add(counts)
 
 
-class _ReadAhead(Iterator[Batch]):
-    def __init__(self, images: Images) -> None:
-        self._images = images
+class ReadAhead(Iterator[Batch]):
+    """`make` puts one image into a slot of what `allocate` gave, and returns its label."""
+
+    def __init__(self, images: Images, allocate: Callable[[], Any], make: Callable[..., int]) -> None:
+        self._images, self._allocate, self._make = images, allocate, make
         self._order = enumerate(images.order())
         self._pool = ThreadPoolExecutor(images.threads)
         self._queue: collections.deque[tuple[Batch, list[Future[None]]]] = collections.deque()
@@ -118,15 +187,13 @@ class _ReadAhead(Iterator[Batch]):
     def _begin_batch(self) -> None:
         images = self._images
         number, indices = next(self._order)
-        pixels = np.empty((images.batch, images.side, images.side, images.channels), np.uint8)
-        labels = np.empty(images.batch, np.int64)
+        batch, slots = (self._allocate(), np.empty(images.batch, np.int64)), range(images.batch)
         each = max(_LEAST_IMAGES_PER_TASK, -(-images.batch // images.threads))
-        pieces = [slice(start, start + each) for start in range(0, images.batch, each)]
         tasks = [
-            self._pool.submit(images.fill, indices[s].tolist(), pixels[s], labels[s], f"{number} {s.start}")
-            for s in pieces
+            self._pool.submit(images.fill, self._make, indices, slots[start : start + each], batch, number)
+            for start in slots[::each]
         ]
-        self._queue.append(((pixels, labels), tasks))
+        self._queue.append((batch, tasks))
 
     def __next__(self) -> Batch:
         batch, tasks = self._queue.popleft()

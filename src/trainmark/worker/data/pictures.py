@@ -1,22 +1,68 @@
-"""Decoding and cropping of single images."""
+"""Opening, cropping and resizing of single images."""
 
 from __future__ import annotations
 
+import io
 import math
 import random
+import struct
+import sys
+import warnings
+from pathlib import Path
+from typing import Any, Callable
 
 import numpy as np
 from PIL import Image
 
-DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
+MOST_PIXELS = 80_000_000
 # Only formats that Pillow decodes by itself: some others start external programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+ENDINGS = {"jpg", "jpeg", "jpe", "jfif", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm"}
 
-Box = tuple[float, float, float, float]
+Box = tuple[int, int, int, int]
+
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `check_size` is stricter
 
 
-def open_picture(path: str) -> Image.Image:
-    return Image.open(path, formats=_FORMATS)
+def has_ending(name: str) -> bool:
+    _, dot, ending = name.rpartition(".")
+    return bool(dot) and ending.lower() in ENDINGS
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise ValueError(f"{width} x {height} is over the limit of {MOST_PIXELS:,} pixels")
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, Image.UnidentifiedImageError):
+        return "it is not an image"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"it is over the limit of {MOST_PIXELS:,} pixels"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def is_picture(path: str | Path) -> bool:
+    try:
+        with Image.open(path, formats=_FORMATS):
+            return True
+    except DECODING_ERRORS:
+        return False
+
+
+def open_record(record: Any) -> Image.Image:
+    """Of an encoded image, only the header is read."""
+    if isinstance(record, np.ndarray):
+        return Image.fromarray(record[..., 0] if record.shape[-1] == 1 else record)
+    picture = Image.open(io.BytesIO(record), formats=_FORMATS)
+    check_size(*picture.size)
+    return picture
+
+
+def to_bytes(values: Any) -> Any:
+    """Pixels that were stored as numbers from 0 to 255 of any type."""
+    return values if values.dtype == np.uint8 else np.nan_to_num(values).clip(0, 255).round().astype(np.uint8)
 
 
 def is_grey(picture: Image.Image) -> bool:
@@ -30,6 +76,10 @@ def with_channels(picture: Image.Image, channels: int) -> Image.Image:
         picture = picture.convert("RGBA")
     mode = "L" if channels == 1 else "RGB"
     return picture if picture.mode == mode else picture.convert(mode)
+
+
+def to_array(picture: Image.Image, channels: int) -> Any:
+    return np.atleast_3d(np.asarray(with_channels(picture, channels)))
 
 
 def centre_square(width: int, height: int) -> Box:
@@ -48,3 +98,30 @@ def random_crop(width: int, height: int, chance: random.Random) -> Box:
             left, top = chance.randint(0, width - wide), chance.randint(0, height - high)
             return left, top, left + wide, top + high
     return centre_square(width, height)
+
+
+def _resize_with_pillow(pixels: Any, side: int) -> Any:
+    return to_array(open_record(pixels).resize((side, side), Image.Resampling.BILINEAR), pixels.shape[-1])
+
+
+def _resize_with_torch(pixels: Any, side: int) -> Any:
+    torch = sys.modules["torch"]
+    image = torch.from_numpy(np.require(pixels, requirements="CW")[None]).permute(0, 3, 1, 2)
+    resized = torch._C._nn._upsample_bilinear2d_aa(image, (side, side), False)
+    return resized.numpy()[0].transpose(1, 2, 0)
+
+
+def choose_resizer() -> tuple[str, Callable[[Any, int], Any]]:
+    """Both are bilinear with antialiasing. PyTorch's is much the faster, where it has vector code for it."""
+    torch = sys.modules.get("torch")
+    if torch and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        return "torch", _resize_with_torch
+    return "pillow", _resize_with_pillow
+
+
+def mirror_bytes(pixels: Any, target: Any) -> None:
+    """Reverses the bytes of each row, which mirrors the image and turns BGR into RGB."""
+    rows, into = (np.ascontiguousarray(one).reshape(len(one), -1) for one in (pixels, target))
+    if rows.shape[1] % 8 == 0:
+        rows, into = rows.view(">u8"), into.view("<u8")
+    into[:] = rows[:, ::-1]

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.images import Images
+from ..frameworks.pytorch.loaders import StockImages
 from ..protocol import BadInputError
 from ..workload import Workload
 
@@ -63,10 +64,13 @@ class ImageWorkload(Workload):
             raise BadInputError("its data has one class, and a classifier needs at least two")
         self.side, self.channels, self.classes = side, channels, classes
         self.details.update(side_pixels=side, channels=channels, classes=classes)
-        mean, spread = (torch.tensor(values).view(1, -1, 1, 1) for values in (self.mean, self.spread))
+        if isinstance(self.images, StockImages):
+            self.images.normalisation = self.mean, self.spread
+        mean, spread = torch.tensor(self.mean), torch.tensor(self.spread)
         if channels == 1:
             mean, spread = mean.mean(), spread.mean()
-        self._scale, self._shift = 1 / (255 * spread), -mean / spread
+        # Spelled out for a whole row, since a broadcast over three colours is not vectorised.
+        self._scale, self._shift = (one.expand(side, channels).contiguous() for one in (1 / (255 * spread), -mean / spread))
 
     def batches(self) -> Iterable[Any]:
         if self.images:
@@ -76,7 +80,10 @@ class ImageWorkload(Workload):
 
     def prepare(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         pixels, labels = batch
-        images = pixels.permute(0, 3, 1, 2).float().mul_(self._scale).add_(self._shift)
+        if pixels.is_floating_point():  # the stock loader has normalised them
+            return pixels, labels
+        images = pixels.float()
+        images = torch.addcmul(self._shift, images, self._scale, out=images).permute(0, 3, 1, 2)
         return images if self.channels_last else images.contiguous(), labels
 
 

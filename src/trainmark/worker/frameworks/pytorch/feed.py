@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
@@ -10,9 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...protocol import BadInputError
+from ...data import pagecache
+from ...data.images import Counts, Images
+from ...protocol import STAGES, BadInputError, Pipeline
 from ...workload import Workload
 from . import devices
+
+_RESIDENT_PERIODS = 4
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
@@ -56,6 +61,8 @@ class StreamedFeed:
         self._clock = devices.Clock(self._device)
         self._stream = devices.module(self._device).Stream() if devices.has_streams(self._device) else None
         self._waits: list[tuple[Any, Any]] = []
+        self._copies: list[tuple[Any, Any]] = []
+        self._copy_seconds = 0.0
         self._reader = iter(source)
         self.batches: Iterator[Any] = self._generate()
 
@@ -68,7 +75,10 @@ class StreamedFeed:
 
     def _copy(self, batch: Any) -> Any:
         if self._stream is None:
-            return _map_tensors(lambda tensor: tensor.to(self._device), batch)
+            start = time.perf_counter()
+            batch = _map_tensors(lambda tensor: tensor.to(self._device), batch)
+            self._copy_seconds += time.perf_counter() - start
+            return batch
         module = devices.module(self._device)
         computing = module.current_stream()
 
@@ -80,7 +90,9 @@ class StreamedFeed:
             return copied
 
         with module.stream(self._stream):
+            start = self._clock.mark()
             batch = _map_tensors(copy, batch)
+            self._copies.append((start, self._clock.mark()))
         computing.wait_stream(self._stream)
         return batch
 
@@ -101,11 +113,33 @@ class StreamedFeed:
         waits, self._waits = self._waits, []
         return sum(self._clock.seconds_between(asked, got) for asked, got in waits)
 
+    def counts(self) -> Counts:
+        """Of a stream of images, when the device and the read-ahead are at rest."""
+        copies, self._copies = self._copies, []
+        self._copy_seconds += sum(self._clock.seconds_between(*marks) for marks in copies)
+        return {**self.source.counts(), "copying": self._copy_seconds} if isinstance(self.source, Images) else {}
 
-def open_feed(workload: Workload) -> ResidentFeed | StreamedFeed:
+    def describe(self, before: Counts) -> Pipeline | None:
+        images = self.source
+        if not isinstance(images, Images):
+            return None
+        now = self.counts()
+        since = {name: now.get(name, 0.0) - before.get(name, 0.0) for name in (*STAGES, "bytes", "storage_bytes")}
+        seconds = {stage: since[stage] / (1 if stage == "copying" else images.threads) for stage in STAGES}
+        is_counted = pagecache.counts_reads(images.source.prepared if images.source.format == "idx" else images.source.path)
+        storage = int(since["storage_bytes"]) if is_counted else None
+        return Pipeline(images.source.format, images.decoder, images.resizer, images.threads, seconds, int(since["bytes"]), storage)
+
+
+def open_feed(workload: Workload, resident: bool = False) -> ResidentFeed | StreamedFeed:
     source = workload.batches()
     if isinstance(source, list) and source:
         return ResidentFeed(workload, source)
     if isinstance(source, (list, tuple, dict, Tensor)) or not isinstance(source, Iterable):
         raise BadInputError("the workload's batches() must return a list of batches, or yield them")
-    return StreamedFeed(workload, source)
+    if not resident:
+        return StreamedFeed(workload, source)
+    stream = iter(source)
+    batches = list(itertools.islice(stream, _RESIDENT_PERIODS * workload.period))
+    getattr(stream, "settle", list)()  # it must take no more time from the steps
+    return ResidentFeed(workload, batches)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ... import definitions, shaping
-from ...data.images import Images, Tally
+from ...data.images import Images
 from ...host.machine import allowed_cpus
 from ...loop import Loop
 from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec, as_json
@@ -43,7 +43,7 @@ def assemble(
     workload.build()
     trainer = TorchTrainer(workload, spec)
     _seed(workload.seed)
-    feed = open_feed(workload)
+    feed = open_feed(workload, spec.resident)
     if spec.data and not workload.opened_data:
         raise BadInputError(f"the workload was given --data, but never called open_{spec.data.kind}()")
     return workload, trainer, feed
@@ -94,15 +94,17 @@ def run_trial(
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
     loop = Loop(workload.step, trainer, feed, peers, workload.period, workload.is_rollout)
-    counted_bytes = None
+    streamed = feed if isinstance(feed, StreamedFeed) else None
+    counted_bytes = pipeline = None
     if spec.iterations:
         emit("phase", phase="timing")
         window = loop.iterate(spec, spec.iterations)
     else:
         warm_up = loop.warm_up(spec)
         emit("phase", phase="timing")
-        before = shaping.count_sent_bytes()
+        before, counts = shaping.count_sent_bytes(), streamed.counts() if streamed else {}
         window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
+        pipeline = streamed.describe(counts) if streamed else None
         if spec.link_bits_per_second:
             peers.gather(None)  # what this rank sent last has then left its queue
             counted_bytes = shaping.count_sent_bytes() - before
@@ -125,8 +127,8 @@ def run_trial(
     elif device.type == "cuda":
         loop.pace(window.steps // 20)  # the agent is asking the driver whether it is throttled
     peers.gather(None)  # nobody leaves while another still needs the group
-    images = feed.source if isinstance(feed, StreamedFeed) else None
-    tally = images.tally if isinstance(images, Images) else Tally()
+    images = streamed.source if streamed and isinstance(streamed.source, Images) else None
+    counts = images.counts() if images else {}
     measurement = Measurement(
         member=me,
         members=members,
@@ -142,9 +144,10 @@ def run_trial(
         details=as_json(workload.details),
         solo_step_seconds=solo_step_seconds,
         exchange=exchange,
-        images_read=tally.read,
-        images_skipped=tally.skipped,
-        unreadable=sorted(tally.unreadable)[:20],
+        pipeline=pipeline,
+        images_read=int(counts.get("read", 0)),
+        images_skipped=int(counts.get("skipped", 0)),
+        unreadable=sorted(set(images.unreadable))[:20] if images else [],
     )
     result = peers.gather(dataclasses.asdict(measurement)) if spec.shares_evidence else measurement
     if spec.uses_horovod:

@@ -1,0 +1,79 @@
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from trainmark.cli.options import given, one, takes
+from trainmark.cli.output import STOPPED, Format, deliver
+from trainmark.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Make, convert and inspect data sets.")
+
+_FORMATS = "folder, lmdb, hdf5 or shards."
+_MAKING = {
+    "images": one("N", "How many. [default: 1000]"),
+    "gigabytes": one("GB", "About this much instead."),
+    "classes": one("N", "[default: 10]"),
+    "side": one("PIXELS", "Make squares of this side. [default: about 500 x 375, as in ImageNet]"),
+    "seed": one("N", "[default: 0]"),
+    "to": one("FORMAT", f"{_FORMATS} [default: folder]"),
+}
+Target = Annotated[str, typer.Argument(metavar="TO", help="A path that does not exist yet.")]
+
+
+def _perform(task: str, format_name: str, **arguments: Any) -> None:
+    from trainmark.launch.errands import run_errand
+    from trainmark.launch.signals import Stop, StoppedError
+    from trainmark.launch.workshop import cache_folder
+    from trainmark.present.contents import CONTENTS, show_progress
+    from trainmark.worker.protocol import Contents
+
+    stop = Stop().listen()
+    try:
+        with tempfile.TemporaryDirectory() as scratch, show_progress() as progress:
+            cache = {"cache": str(cache_folder(None, Path(scratch)))} if "path" in arguments else {}
+            contents = run_errand(Contents, task, stop, progress, **arguments, **cache)
+    except StoppedError as error:
+        print(f"trainmark: {error}. Nothing was kept.", file=sys.stderr)
+        raise typer.Exit(STOPPED) from error
+    deliver(CONTENTS.render(contents, format_name))
+
+
+@app.command()
+@takes(_MAKING)
+def make(target: Target, format_name: Format = "text", **options: Any) -> None:
+    """Generate JPEG images that cost as much to decode as photographs, in classes that a model can learn."""
+    from trainmark.plan import datasets, files
+
+    wanted = files.from_options(datasets.Making, given(options)).model_dump()
+    if wanted["images"] and wanted["gigabytes"]:
+        raise UserError("--images and --gigabytes both set the size. Give one of them.")
+    wanted["images"] = None if wanted["gigabytes"] else wanted["images"] or 1000
+    _perform("make_data", format_name, target=datasets.unused(target), form=wanted.pop("to"), **wanted)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(metavar="FROM", help="Images in any format that --data reads.")],
+    target: Target,
+    to: Annotated[str, typer.Option(metavar="FORMAT", help=_FORMATS)],
+    format_name: Format = "text",
+) -> None:
+    """Write a set in another format, with the same pixels and labels. Unreadable images are left out."""
+    from trainmark.plan import datasets, files
+
+    form = files.from_options(datasets.Writing, {"to": to}).to
+    _perform("convert_data", format_name, path=datasets.existing(source), target=datasets.unused(target), form=form)
+
+
+@app.command()
+def info(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="Anything that --data reads.")],
+    format_name: Format = "text",
+) -> None:
+    """Decode every image, and show counts, classes, sizes and what cannot be read."""
+    from trainmark.plan import datasets
+
+    _perform("survey_data", format_name, path=datasets.existing(path))

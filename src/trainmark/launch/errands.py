@@ -1,0 +1,42 @@
+"""Has the worker do one task on this machine, in the driver's own interpreter."""
+
+import contextlib
+import json
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from trainmark.errors import UserError
+from trainmark.launch.agents import describe_exit
+from trainmark.launch.signals import Stop
+from trainmark.store import records
+
+T = TypeVar("T")
+
+
+def run_errand(kind: type[T], task: str, stop: Stop, progress: Callable[[int, int], None], **arguments: Any) -> T:
+    """Raises StoppedError at a signal, once the task has cleared up."""
+    command = [sys.executable, "-m", "trainmark.worker.errand", task, json.dumps(arguments)]
+    with contextlib.ExitStack() as ending:
+        log = ending.enter_context(tempfile.TemporaryFile())
+        child = ending.enter_context(
+            subprocess.Popen(command, bufsize=0, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
+        )
+        ending.callback(child.terminate)
+        assert child.stdout
+        while True:
+            stop.check()
+            if not select.select([child.stdout], [], [], 0.1)[0]:
+                continue
+            if not (line := child.stdout.readline()):
+                raise UserError(f"The task {describe_exit(child.wait())}. The data may be damaged.")
+            event = json.loads(line)
+            if event["event"] == "progress":
+                progress(event["done"], event["total"])
+            elif event["event"] == "result":
+                return records.parse(kind, event["value"])
+            else:
+                raise UserError(event["reason"].removeprefix("--data ").rstrip(".") + ".")

@@ -1,0 +1,36 @@
+"""The options of the commands that write a data set."""
+
+import os
+from typing import Annotated
+
+from pydantic import Field
+
+from trainmark.errors import UserError
+from trainmark.plan import files
+from trainmark.plan.values import Count
+
+
+class Writing(files.Table):
+    to: Annotated[str, files.one_of(("folder", "lmdb", "hdf5", "shards"))] = "folder"
+
+
+class Making(Writing):
+    images: Count | None = None
+    gigabytes: Annotated[files.Number, Field(gt=0, le=100_000)] | None = None
+    classes: Annotated[Count, Field(le=1_000_000)] = 10
+    side: Annotated[Count, Field(le=4096)] | None = None
+    seed: Annotated[files.Integer, Field(ge=0, lt=2**31)] = 0
+
+
+def existing(path: str) -> str:
+    whole = os.path.abspath(os.path.expanduser(path))
+    if not path or not os.path.exists(whole):
+        raise UserError(f"{path} does not exist. Check the path.")
+    return whole
+
+
+def unused(path: str) -> str:
+    whole = os.path.realpath(os.path.expanduser(path))
+    if os.path.lexists(whole) and not (os.path.isdir(whole) and os.access(whole, os.R_OK) and not os.listdir(whole)):
+        raise UserError(f"{path} exists already, and is left as it is. Give a new path.")
+    return whole

@@ -1,0 +1,69 @@
+"""What a data set holds, and the progress of a command that goes through one."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from trainmark.present.document import Document, Items, Table, count, section
+from trainmark.present.formats import View
+from trainmark.worker.protocol import Contents
+
+_MOST_ROWS = 12
+_LINE_SECONDS = 10.0
+_NOUNS = {"images": "image", "text": "token", "pairs": "sentence pair"}
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        columns = (BarColumn(), MofNCompleteColumn(), "images", TimeRemainingColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task("", total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    said = -_LINE_SECONDS
+
+    def say(done: int, total: int) -> None:
+        nonlocal said
+        if done == total or time.monotonic() - said >= _LINE_SECONDS:
+            print(f"{done:,} of {total:,} images", file=sys.stderr, flush=True)
+            said = time.monotonic()
+
+    yield say
+
+
+def _first(name: str, counts: dict[str, int]) -> Table:
+    rows = [[key, f"{number:,}"] for key, number in counts.items()]
+    if len(rows) > _MOST_ROWS + 1:
+        rest = list(counts.values())[_MOST_ROWS:]
+        rows[_MOST_ROWS:] = [[f"{len(rest):,} more", f"{sum(rest):,}"]]
+    return Table([name, ">images"], rows)
+
+
+def _document(contents: Contents) -> Document:
+    summary = f"{contents.path} ({contents.format}): {count(contents.items, _NOUNS[contents.kind])}"
+    if sizes := contents.classes.values():
+        each = f"{min(sizes):,}" + (f" to {max(sizes):,}" if min(sizes) < max(sizes) else "")
+        summary += f" in {len(sizes):,} class{'es' * (len(sizes) > 1)} of {each}"
+    bad = [f"{name}: {reason}" for name, reason in contents.unreadable.items()]
+    return [
+        summary + (f". {contents.skipped:,} more cannot be read." if contents.skipped else "."),
+        *section("Classes", _first("class", contents.classes)),
+        *section("Sizes", _first("pixels", contents.sizes)),
+        *section("Unreadable", Items(bad)),
+    ]
+
+
+def _sheet(contents: Contents) -> Table:
+    groups = {"class": contents.classes, "size": contents.sizes, "unreadable": contents.unreadable}
+    rows = [[what, *row] for what, group in groups.items() for row in group.items()]
+    return Table(["what", "name", "value"], [["total", contents.kind, contents.items], *rows])
+
+
+CONTENTS = View(_document, _sheet)

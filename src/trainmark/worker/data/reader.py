@@ -1,0 +1,29 @@
+"""What a format of images gives a loader."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ..protocol import Source
+from . import pagecache
+
+
+class Reader:
+    """Random access to a prepared set of images, from any thread. It takes no lock on any file."""
+
+    def __init__(self, source: Source, cold: bool = False) -> None:
+        self.source, self.cold = source, cold
+        self.prepared = Path(source.prepared)
+        self.files: list[str] = []  # that hold many records each
+
+    def read(self, index: int) -> tuple[Any, int]:
+        """An image file's bytes, or pixels as uint8 (height, width, 1 or RGB); and the label."""
+        raise NotImplementedError
+
+    def name(self, index: int) -> str:
+        return f"{self.source.path}[{index}]"
+
+    def evict(self) -> None:
+        for path in self.files:
+            pagecache.evict(path)
