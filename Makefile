@@ -39,3 +39,6 @@ bench: install
 	$(BIN)/python benchmarks/quick_suite.py
 	$(BIN)/python benchmarks/synthetic.py
 	$(BIN)/python benchmarks/strategies.py
+	$(BIN)/python benchmarks/large_sets.py
+	$(BIN)/python -m pip install --quiet nvidia-dali-cuda130
+	$(BIN)/python benchmarks/input_pipelines.py

@@ -1,5 +1,6 @@
 """What the benchmarks share: paired rounds, and a line for each figure."""
 
+import math
 import random
 import subprocess
 import sys
@@ -18,12 +19,13 @@ def paired_rounds(first, second, rounds):
     return pairs
 
 
-def show(name, values, unit, at_most=None):
+def show(name, values, unit, at_most=None, at_least=None):
     """Prints the median and its interval, and returns whether the target is met."""
     estimate = median(values)
     interval = "" if estimate.low is None else f" (95% interval {estimate.low:.3g} to {estimate.high:.3g})"
-    met = at_most is None or estimate.value <= at_most
-    target = "" if at_most is None else f"; target at most {at_most:g}: {'met' if met else 'MISSED'}"
+    met = estimate.value <= (at_most or math.inf) and estimate.value >= (at_least or -math.inf)
+    limit = f"at most {at_most:g}" if at_most else f"at least {at_least:g}" if at_least else ""
+    target = limit and f"; target {limit}: {'met' if met else 'MISSED'}"
     print(f"{name}: {estimate.value:.3g} {unit}{interval}, median of {len(values)}{target}", flush=True)
     return met
 

@@ -10,6 +10,24 @@ from trainmark.plan.suite import load_suite
 SUITE = '[workloads.wlm]\nweight = 2\nprecision = "bf16"\n\n[workloads.mine]\nworkload = "mine.py"\n'
 
 
+def test_synthetic_input_and_loaders_reach_only_what_streams(tmp_path):
+    options = {"data": [str(tmp_path), "Synthetic"], "loader": "fast,stock", "cold": True}
+    cases = plan_setup(workloads="loader,vae,wlm", **options).cases
+    assert [(case.workload, case.axes.data == "synthetic", case.axes.cold) for case in cases] == [
+        *[("loader", False, True)] * 2,
+        *[("vae", False, True)] * 2,
+        *[("vae", True, False)] * 2,
+        ("wlm", False, False),
+    ]
+    assert {case.source for case in cases} == {str(tmp_path), None}
+    assert [case.source for case in plan_setup(workloads="convnet,vae", data="synthetic").cases] == [
+        "generated",
+        None,
+    ]
+    with pytest.raises(UserError, match="--cold is for images"):
+        plan_setup(workloads="vae", cold=True)
+
+
 def test_the_classic_suite_has_18_workloads_weighing_120():
     weights = [entry.weight for entry in load_suite("classic").workloads.values()]
     assert (len(weights), sum(weights)) == (18, 120)

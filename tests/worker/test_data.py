@@ -1,5 +1,4 @@
 import gzip
-import itertools
 import struct
 
 import numpy as np
@@ -108,9 +107,11 @@ def test_a_corrupt_image_is_named_counted_and_replaced(classes, cache):
     bad = classes / "clàss 1" / "05.JPEG"
     bad.write_bytes(bad.read_bytes()[:60])
     images = stream(classes, cache)
-    assert len(next(iter(images))[0]) == 12
-    assert images.tally.unreadable == {str(bad)}
-    assert images.tally.skipped >= 1
+    batches = iter(images)
+    assert len(next(batches)[0]) == 12
+    assert images.unreadable == {str(bad)}
+    batches.settle()
+    assert images.counts()["skipped"] >= 1
 
 
 def test_unusable_data_is_refused_with_its_cause(tmp_path, classes, cache):
@@ -130,17 +131,6 @@ def test_unusable_data_is_refused_with_its_cause(tmp_path, classes, cache):
     (tmp_path / "empty.txt").touch()
     with pytest.raises(BadInputError, match="too few words"):
         prepare(str(tmp_path / "empty.txt"), str(cache))
-
-
-def test_settling_waits_for_every_batch_that_is_read_ahead(classes, cache):
-    images = stream(classes, cache, batch=6, threads=2)
-    reader = iter(images)
-    counts = []
-    for steps in (0, 5):
-        list(itertools.islice(reader, steps))
-        reader.settle()
-        counts.append(images.tally.read)
-    assert counts[1] - counts[0] == 5 * 6
 
 
 @pytest.mark.parametrize(

@@ -198,5 +198,5 @@ def test_on_an_accelerator_a_batch_is_pinned_and_copied_aside_between_two_events
     monkeypatch.setattr(torch.Tensor, "record_stream", record("hand over"))
     stream = feed.open_feed(Streamed(itertools.repeat(torch.ones(2).numpy()), torch.device("meta")))
     assert next(stream.batches).is_meta
-    assert calls == ["event", "aside", "pin", "hand over", "wait", "event"]
+    assert calls == ["event", "aside", "event", "pin", "hand over", "event", "wait", "event"]
     assert stream.take_wait_seconds() == 0.25

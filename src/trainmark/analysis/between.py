@@ -15,7 +15,17 @@ from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
 from trainmark.system.differences import Difference
 
-_WORK = ("batch", "precision", "data", "data content", "workload file", "loader", "cold", "strategy", "link_rate")
+_WORK = (
+    "batch",
+    "precision",
+    "data",
+    "data content",
+    "workload file",
+    "loader",
+    "cold",
+    "strategy",
+    "link_rate",
+)
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
     f"A verdict therefore needs a difference of {UNPAIRED_MARGIN:.0%}."

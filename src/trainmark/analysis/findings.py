@@ -74,7 +74,9 @@ def _rank_findings(
         yield "hosts", f"The rounds ran on different hosts: {used}."
 
 
-def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial], device: str) -> Iterator[tuple[str, str]]:
+def _case_findings(
+    case: Case, result: CaseResult, trials: Sequence[Trial], device: str
+) -> Iterator[tuple[str, str]]:
     yield from _load_findings(trials)
     yield from communication.findings(case, result.communication, trials)
     windows = [trial.measurements[0].window for trial in trials]
@@ -160,7 +162,10 @@ def find(run: Run, setup: Setup, results: Mapping[str, CaseResult]) -> list[Find
         result, trials = results[case.id], run.trials[case.id]
         if result.status == "ok":
             for found in dict.fromkeys(
-                [*_case_findings(case, result, trials, setup.device), *_rank_findings(result, trials, rdma_hosts)]
+                [
+                    *_case_findings(case, result, trials, setup.device),
+                    *_rank_findings(result, trials, rdma_hosts),
+                ]
             ):
                 grouped.setdefault(found, []).append(case.id)
     return [*_run_findings(run, setup), *(Finding(*found, cases) for found, cases in grouped.items())]

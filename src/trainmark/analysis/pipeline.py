@@ -39,7 +39,9 @@ def summarise(trials: Sequence[Trial]) -> Input | None:
         return None
     first, shares = pipelines[0], [_shares(one) for one in pipelines]
     stages = {stage: statistics.median(one[stage] for one in shares) for stage in shares[0]}
-    fetched = [min(1.0, one.storage_bytes / one.bytes_read) for one in pipelines if one.storage_bytes is not None]
+    fetched = [
+        min(1.0, one.storage_bytes / one.bytes_read) for one in pipelines if one.storage_bytes is not None
+    ]
     storage = served_by = None
     if fetched:
         storage = statistics.median(fetched)
@@ -50,14 +52,22 @@ def summarise(trials: Sequence[Trial]) -> Input | None:
     ]
     slowest = max(stages, key=stages.__getitem__)
     return Input(
-        first.format, first.decoder, first.resizer, first.threads, stages, slowest, statistics.median(rates), storage, served_by
+        first.format,
+        first.decoder,
+        first.resizer,
+        first.threads,
+        stages,
+        slowest,
+        statistics.median(rates),
+        storage,
+        served_by,
     )
 
 
 def _advice(case: Case, own: Input, device: str) -> str:
     if own.slowest_stage == "reading":
         if own.format in ("folder", "list"):
-            return "Try faster or node-local storage, or fewer, larger files: `trainmark data convert --to shards`."
+            return "Try faster or node-local storage, or larger files: `trainmark data convert --to shards`."
         rewrite = ", or encoded images: `trainmark data convert --to hdf5`" if own.format == "hdf5" else ""
         return f"Try faster or node-local storage{rewrite}."
     if own.slowest_stage == "copying":

@@ -7,9 +7,9 @@ from typing import Any
 
 from trainmark.analysis import communication, intervals, losses, pipeline
 from trainmark.analysis.communication import Communication
-from trainmark.analysis.pipeline import Input
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.losses import Loss
+from trainmark.analysis.pipeline import Input
 from trainmark.analysis.verification import verify
 from trainmark.plan.cases import Axes, Case
 from trainmark.store.records import Trial

@@ -65,7 +65,9 @@ def convert(
     from trainmark.plan import datasets, files
 
     form = files.from_options(datasets.Writing, {"to": to}).to
-    _perform("convert_data", format_name, path=datasets.existing(source), target=datasets.unused(target), form=form)
+    _perform(
+        "convert_data", format_name, path=datasets.existing(source), target=datasets.unused(target), form=form
+    )
 
 
 @app.command()

@@ -38,9 +38,7 @@ PLAN = {
         "NAME[:MB],...", "Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, none or your own .py file."
     ),
     "link_rate": many("RATE,...", "Axis: join local ranks by links of 100mbit, 1gbit, ..., or none."),
-    "data": many(
-        "PATH", "Axis, by repeating: a set of images, a text, a parallel corpus, or synthetic."
-    ),
+    "data": many("PATH", "Axis, by repeating: a set of images, a text, a parallel corpus, or synthetic."),
     "loader": many("NAME,...", "Axis: fast, stock (the framework's usual pipeline) or gpu."),
     "stack": many("NAME,...", "Axis: software stacks of the site file."),
     "cold": switch("--cold", "Keep images out of the page cache, to measure storage."),

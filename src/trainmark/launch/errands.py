@@ -17,7 +17,9 @@ from trainmark.store import records
 T = TypeVar("T")
 
 
-def run_errand(kind: type[T], task: str, stop: Stop, progress: Callable[[int, int], None], **arguments: Any) -> T:
+def run_errand(
+    kind: type[T], task: str, stop: Stop, progress: Callable[[int, int], None], **arguments: Any
+) -> T:
     """Raises StoppedError at a signal, once the task has cleared up."""
     command = [sys.executable, "-m", "trainmark.worker.errand", task, json.dumps(arguments)]
     with contextlib.ExitStack() as ending:

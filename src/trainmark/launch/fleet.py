@@ -8,8 +8,8 @@ from trainmark.launch.agents import START_SECONDS
 from trainmark.launch.jobs import Failure
 from trainmark.launch.stacks import NOT_SHARED
 from trainmark.launch.workshop import Place, Workshop
-from trainmark.plan.values import GENERATED
 from trainmark.plan.placement import Node, make_node
+from trainmark.plan.values import GENERATED
 from trainmark.store.records import Survey
 from trainmark.system.device import choose_device
 from trainmark.system.network import NoNetworkError, choose_interfaces

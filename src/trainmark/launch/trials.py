@@ -9,8 +9,8 @@ from trainmark.launch.jobs import Failure, Job
 from trainmark.launch.meeting import make_job, nccl_transports
 from trainmark.plan import placement
 from trainmark.plan.cases import Case
-from trainmark.plan.values import SYNTHETIC
 from trainmark.plan.placement import Node
+from trainmark.plan.values import SYNTHETIC
 from trainmark.store import legs, records
 from trainmark.store.records import Ending, Setup
 from trainmark.store.trials import TrialFolder

@@ -244,7 +244,9 @@ def expand(
     if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
         raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
     for data in plan.data:
-        if (source := sources.get(data.name)) and not any(source.serves(one.definition.reads) for one in selected):
+        if (source := sources.get(data.name)) and not any(
+            source.serves(one.definition.reads) for one in selected
+        ):
             raise UserError(
                 f"--data {data.name} holds {source.kind}, which none of these workloads reads. "
                 "`trainmark list` shows what each one reads."

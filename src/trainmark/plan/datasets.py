@@ -31,6 +31,8 @@ def existing(path: str) -> str:
 
 def unused(path: str) -> str:
     whole = os.path.realpath(os.path.expanduser(path))
-    if os.path.lexists(whole) and not (os.path.isdir(whole) and os.access(whole, os.R_OK) and not os.listdir(whole)):
+    if os.path.lexists(whole) and not (
+        os.path.isdir(whole) and os.access(whole, os.R_OK) and not os.listdir(whole)
+    ):
         raise UserError(f"{path} exists already, and is left as it is. Give a new path.")
     return whole

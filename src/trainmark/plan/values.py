@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from trainmark.plan.files import Integer, absolute, one_of
 from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
-
 GENERATED, SYNTHETIC = "generated", "synthetic"
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -61,7 +61,11 @@ def _document(contents: Contents) -> Document:
 
 
 def _sheet(contents: Contents) -> Table:
-    groups = {"class": contents.classes, "size": contents.sizes, "unreadable": contents.unreadable}
+    groups: dict[str, Mapping[str, object]] = {
+        "class": contents.classes,
+        "size": contents.sizes,
+        "unreadable": contents.unreadable,
+    }
     rows = [[what, *row] for what, group in groups.items() for row in group.items()]
     return Table(["what", "name", "value"], [["total", contents.kind, contents.items], *rows])
 

@@ -15,4 +15,6 @@ def input_sections(report: Report) -> Document:
         if (own := case.input)
     ]
     header = ["case", ">waited", *(f">{stage}" for stage in STAGES), "decoder", ">MB/s", "read from"]
-    return section("Input: the share of a step spent waiting, and of the pipeline's time by stage", Table(header, rows))
+    return section(
+        "Input: the share of a step spent waiting, and of the pipeline's time by stage", Table(header, rows)
+    )

@@ -83,11 +83,30 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
                     *(getattr(case.axes, axis) for axis in shown),
                     case.status,
                 ),
-                *(rate[0], case.unit, rate[1], f"{case.data_wait or 0:.0%}" if waits and case.rate else "", ", ".join(slow)),
+                *(
+                    rate[0],
+                    case.unit,
+                    rate[1],
+                    f"{case.data_wait or 0:.0%}" if waits and case.rate else "",
+                    ", ".join(slow),
+                ),
             ]
         )
     outliers = "slow outliers" if any(row[-1] for row in rows) else ""
-    return Table(["workload", ">weight", *header, "status", ">rate", "unit", "95% interval", ">input wait" * waits, outliers], rows)
+    return Table(
+        [
+            "workload",
+            ">weight",
+            *header,
+            "status",
+            ">rate",
+            "unit",
+            "95% interval",
+            ">input wait" * waits,
+            outliers,
+        ],
+        rows,
+    )
 
 
 def _verdict(one: Comparison) -> str:

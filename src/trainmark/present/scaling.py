@@ -49,7 +49,9 @@ def _overview(report: Report) -> Table:
     ranks = sorted({case.axes.ranks for case in report.cases})
     shown = ["precision", "data", "partition", "stack"]
     shown += [
-        axis for axis in ("loader", "strategy", "link_rate") if len({getattr(c.axes, axis) for c in report.cases}) > 1
+        axis
+        for axis in ("loader", "strategy", "link_rate")
+        if len({getattr(c.axes, axis) for c in report.cases}) > 1
     ]
     lines: dict[tuple[object, ...], dict[int, str]] = {}
     for case in report.cases:

@@ -42,7 +42,12 @@ def _software_problems(platform: Platform, device: str) -> Iterator[Problem]:
                 "warning", f"{package} is missing, which {users} need.", f"Run `{pip} {package}`.", False
             )
     if "simplejpeg" in software.packages and not software.packages["simplejpeg"]:
-        yield Problem("warning", "simplejpeg is missing, so JPEGs are decoded more slowly.", f"Run `{pip} simplejpeg`.", False)
+        yield Problem(
+            "warning",
+            "simplejpeg is missing, so JPEGs are decoded more slowly.",
+            f"Run `{pip} simplejpeg`.",
+            False,
+        )
     if software.packages.get("torchvision") and not software.classifiers:
         yield Problem(
             "warning",

@@ -43,7 +43,9 @@ def _open(file: Path, stamp: str) -> Any:
         with opened(False) as database:
             size, needed = file.stat().st_size, (database.info()["last_pgno"] + 1) * database.stat()["psize"]
             if size < needed:  # reading a mapped page past the end would kill the process
-                raise BadInputError(f"--data {file} is cut short: {size:,} of {needed:,} bytes. Copy it again.")
+                raise BadInputError(
+                    f"--data {file} is cut short: {size:,} of {needed:,} bytes. Copy it again."
+                )
             is_large = needed > _READ_AHEAD_BYTES * database.stat()["entries"]
         return opened(is_large)
     except lmdb.Error as error:
@@ -77,7 +79,9 @@ def prepare(path: Path, cache_folder: Path) -> Source | None:
     import lmdb
 
     try:
-        prepared = cache.ensure(cache_folder / f"lmdb-{records.stamp([file])}", functools.partial(_index, file))
+        prepared = cache.ensure(
+            cache_folder / f"lmdb-{records.stamp([file])}", functools.partial(_index, file)
+        )
     except lmdb.Error as error:
         raise BadInputError(f"--data {file} is a damaged LMDB ({error}). Copy it again.") from error
     return records.describe("lmdb", file, prepared, LmdbReader)

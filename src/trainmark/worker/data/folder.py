@@ -58,7 +58,9 @@ def index_files(
         np.save(draft / "labels.npy", labels)
         records.save_facts(draft, items=len(files), classes=int(labels.max()) + 1, digest=digest, names=names)
 
-    return records.describe(form, path, cache.ensure(cache_folder / f"files-{digest[:24]}", fill), FolderReader)
+    return records.describe(
+        form, path, cache.ensure(cache_folder / f"files-{digest[:24]}", fill), FolderReader
+    )
 
 
 def prepare(root: Path, cache_folder: Path) -> Source | None:
@@ -66,7 +68,9 @@ def prepare(root: Path, cache_folder: Path) -> Source | None:
         return None
     above = frozenset({os.path.realpath(root)})
     folders = {entry.name: entry.path for entry in entries(root) if entry.is_dir()}
-    if (splits := {name.lower(): path for name, path in folders.items()}).keys() <= _SPLITS and "train" in splits:
+    if (
+        splits := {name.lower(): path for name, path in folders.items()}
+    ).keys() <= _SPLITS and "train" in splits:
         raise BadInputError(f"--data {root} holds splits, not classes. Give {splits['train']}.")
     classes = {name: found for name, path in folders.items() if (found := list(_walk(path, above)))}
     if not classes:
@@ -109,7 +113,9 @@ class FolderReader(Reader):
 
 def write(target: Path, images: Iterable[tuple[bytes, str, int]], names: Sequence[str]) -> None:
     """Classes keep their names if those are safe and in order, as a folder's labels come from that order."""
-    are_safe = all(len(os.fsencode(name)) < 256 for name in names) and all(name[:1].isalnum() and "/" not in name and "\0" not in name for name in names)
+    are_safe = all(len(os.fsencode(name)) < 256 for name in names) and all(
+        name[:1].isalnum() and "/" not in name and "\0" not in name for name in names
+    )
     keeps_names = are_safe and list(names) == sorted(set(names)) and not {*map(str.lower, names)} <= _SPLITS
     target.mkdir()
     for number, (data, ending, label) in enumerate(images):

@@ -34,7 +34,7 @@ def _listed(path: Path) -> list[Path]:
     """A list's folders are those of the machine that wrote it, so files beside it go first."""
     if text.encoding_of(path) is None:
         return []
-    files = []
+    files: list[Path] = []
     for name in filter(None, map(str.strip, text.read_lines(path))):
         places = (path.parent / PureWindowsPath(name).name, path.parent / name) if len(name) < 4096 else ()
         found = next((one for one in places if os.path.isfile(one) and _is_hdf5(one)), None)
@@ -65,12 +65,16 @@ def _parts(file: Any) -> list[tuple[Any, Any, Any]]:
         found = []
         for group in groups:
             sets = {name.lower(): one for name, one in group.items() if hasattr(one, "shape")}
-            images, labels = (next((sets[n] for n in names if n in sets), None) for names in (_IMAGES, _LABELS))
+            images, labels = (
+                next((sets[n] for n in names if n in sets), None) for names in (_IMAGES, _LABELS)
+            )
             if images is not None and labels is not None:
                 found.append((images, labels, sets.get("offsets")))
         if found:
             return [part for part in found if part[0].parent.name.lower() == "/train"] or found
-    raise BadInputError(f"--data {file.filename} has no datasets `data` and `label`, but: {', '.join(file)[:200]}.")
+    raise BadInputError(
+        f"--data {file.filename} has no datasets `data` and `label`, but: {', '.join(file)[:200]}."
+    )
 
 
 def _check(path: Path, images: Any, labels: Any, offsets: Any) -> Any:
@@ -78,7 +82,9 @@ def _check(path: Path, images: Any, labels: Any, offsets: Any) -> Any:
     if offsets is not None:
         is_known = images.ndim == offsets.ndim == 1 and images.dtype == np.uint8
     elif images.dtype.kind in "uif":
-        is_known = images.ndim == 3 or (images.ndim == 4 and bool({images.shape[1], images.shape[3]} & {1, 3}))
+        is_known = images.ndim == 3 or (
+            images.ndim == 4 and bool({images.shape[1], images.shape[3]} & {1, 3})
+        )
     else:
         is_known = images.ndim == 1
     if not is_known or 0 in images.shape[1:]:
@@ -86,7 +92,9 @@ def _check(path: Path, images: Any, labels: Any, offsets: Any) -> Any:
     count = len(images) if offsets is None else len(offsets) - 1
     values = labels[()].reshape(-1) if labels.size == count and labels.dtype.kind in "uif" else None
     if values is None or (values != np.round(values)).any():
-        raise BadInputError(f"--data {path}: {labels.name} must be {count:,} whole numbers, one for each image.")
+        raise BadInputError(
+            f"--data {path}: {labels.name} must be {count:,} whole numbers, one for each image."
+        )
     if count:
         records.count_classes(path, values.min(), values.max())
     return values.astype(np.int32)

@@ -91,7 +91,7 @@ class Images:
         is_ready = isinstance(reader, IdxReader) and reader.pixels.shape[1:] == shape
         if is_ready and not (self._augments or self._cold):
             return map(functools.partial(self._gather, reader), self.order())
-        return ReadAhead(self, lambda: np.empty((self.batch, *shape), np.uint8), self._make)
+        return ReadAhead(self, lambda: np.empty((self.batch, *shape), np.uint8), self.make)
 
     def _gather(self, reader: Any, indices: Any) -> Batch:
         start = time.perf_counter()
@@ -105,7 +105,9 @@ class Images:
         left = np.empty(0, np.int64)
         for epoch in itertools.count():
             shuffled = np.random.default_rng([self._seed, epoch]).permutation(items)
-            left = np.concatenate([left, (np.resize(shuffled, count) if items < count else shuffled)[index::count]])
+            left = np.concatenate(
+                [left, (np.resize(shuffled, count) if items < count else shuffled)[index::count]]
+            )
             while len(left) >= self.batch:
                 yield left[: self.batch]
                 left = left[self.batch :]
@@ -116,7 +118,9 @@ class Images:
             return pictures.centre_square(width, height), False
         return pictures.random_crop(width, height, chance), chance.random() < 0.5
 
-    def load(self, index: int, chance: random.Random, counts: Counts, decode: Callable[[Any], T]) -> tuple[T, int]:
+    def load(
+        self, index: int, chance: random.Random, counts: Counts, decode: Callable[[Any], T]
+    ) -> tuple[T, int]:
         """An image that cannot be decoded is named and counted, and another takes its place."""
         items = self.source.items
         for _ in range(_MOST_MISSES_IN_A_ROW):
@@ -154,7 +158,7 @@ class Images:
         (left, top, right, bottom), mirrors = self.draw(record.shape[1], record.shape[0], chance)
         return record[top:bottom, left:right, :: -1 if mirrors else 1], mirrors
 
-    def _make(self, index: int, chance: random.Random, counts: Counts, batch: Any, slot: int) -> int:
+    def make(self, index: int, chance: random.Random, counts: Counts, batch: Any, slot: int) -> int:
         (pixels, mirrors), label = self.load(index, chance, counts, lambda one: self.decode(one, chance))
         start = time.perf_counter()
         if pixels.shape[:2] != (self.side, self.side):

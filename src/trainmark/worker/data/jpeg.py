@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import struct
 from typing import Any, NamedTuple
 
-try:
-    import simplejpeg
-except ImportError:
-    simplejpeg = None  # type: ignore[assignment, unused-ignore]
+simplejpeg: Any = None
+with contextlib.suppress(ImportError, ValueError):  # the second, if it was built for another NumPy
+    simplejpeg = importlib.import_module("simplejpeg")
 
 _SEQUENTIAL, _PROGRESSIVE, _SCAN = (0xC0, 0xC1), 0xC2, 0xDA
 _ROWS_OF_CONTEXT = 4  # colour is interpolated from the rows below

@@ -33,7 +33,9 @@ def _rows(path: Path) -> Iterator[tuple[int, str, str | None]]:
 
 
 def _names_an_image(path: Path, name: str) -> bool:
-    return pictures.has_ending(name) or (os.path.isfile(path.parent / name) and pictures.is_picture(path.parent / name))
+    return pictures.has_ending(name) or (
+        os.path.isfile(path.parent / name) and pictures.is_picture(path.parent / name)
+    )
 
 
 def prepare(path: Path, cache_folder: Path) -> Source | None:

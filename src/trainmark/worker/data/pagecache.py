@@ -34,7 +34,9 @@ def evict(path: str) -> None:
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         if line.endswith(ending):
             start, end = (int(address, 16) for address in line.split()[0].split(b"-"))
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED
+            )
     with open(path, "rb") as file:
         evict_open(file.fileno())
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Callable
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 MOST_PIXELS = 80_000_000
@@ -36,7 +36,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def explain(error: Exception) -> str:
-    if isinstance(error, Image.UnidentifiedImageError):
+    if isinstance(error, UnidentifiedImageError):
         return "it is not an image"
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MOST_PIXELS:,} pixels"
@@ -106,7 +106,8 @@ def _resize_with_pillow(pixels: Any, side: int) -> Any:
 
 def _resize_with_torch(pixels: Any, side: int) -> Any:
     torch = sys.modules["torch"]
-    image = torch.from_numpy(np.require(pixels, requirements="CW")[None]).permute(0, 3, 1, 2)
+    whole = np.require(pixels, requirements=("C", "W"))
+    image = torch.from_numpy(whole).unsqueeze(0).permute(0, 3, 1, 2)  # with these strides it keeps the layout
     resized = torch._C._nn._upsample_bilinear2d_aa(image, (side, side), False)
     return resized.numpy()[0].transpose(1, 2, 0)
 

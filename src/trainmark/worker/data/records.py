@@ -64,8 +64,11 @@ def describe(form: str, path: Path, prepared: Path, kind: type[Reader]) -> Sourc
     facts = load_facts(prepared)
     if not facts["items"]:
         raise BadInputError(f"--data {path} holds no images.")
-    source = Source("images", form, str(path), str(prepared), facts["digest"], facts["items"], facts["classes"])
-    reader, sizes, colour, failure = kind(source), set(), False, ""
+    source = Source(
+        "images", form, str(path), str(prepared), facts["digest"], facts["items"], facts["classes"]
+    )
+    reader, colour, failure = kind(source), False, ""
+    sizes: set[tuple[int, int]] = set()
     for index in spread(source.items, SAMPLES):
         try:
             picture = pictures.open_record(reader.read(index)[0])

@@ -10,7 +10,6 @@ import tarfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -42,7 +41,7 @@ def _label(content: bytes) -> int | None:
 
 def _scan(path: Path) -> Iterator[tuple[str, int, int, int]]:
     """The name, start, length and label of each image. A set with no labels has one class."""
-    images: dict[str, Any] = {}
+    images: dict[str, tuple[str, int, int]] = {}
     labels: dict[str, int] = {}
     with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
@@ -97,8 +96,12 @@ def prepare(path: Path, cache_folder: Path) -> Source | None:
     candidates = folder.files_at(path)
     if not any(map(_is_tar, candidates)):
         return None
-    files = [one for one in candidates if one.suffix.lower() == ".tar" or _is_tar(one)]  # an empty one is a fault
-    prepared = cache.ensure(cache_folder / f"shards-{records.stamp(files)}", lambda draft: _index(files, draft))
+    files = [
+        one for one in candidates if one.suffix.lower() == ".tar" or _is_tar(one)
+    ]  # an empty one is a fault
+    prepared = cache.ensure(
+        cache_folder / f"shards-{records.stamp(files)}", lambda draft: _index(files, draft)
+    )
     return records.describe("shards", path, prepared, ShardReader)
 
 

@@ -37,7 +37,9 @@ def _in_parallel(work: Callable[[int], T], count: int, progress: Progress) -> It
     """In order, and only a little ahead of the caller."""
     threads, done, told = len(allowed_cpus()), 0, 0.0
     waiting: collections.deque[Future[list[T]]] = collections.deque()
-    pieces = (range(start, min(start + _IMAGES_PER_TASK, count)) for start in range(0, count, _IMAGES_PER_TASK))
+    pieces = (
+        range(start, min(start + _IMAGES_PER_TASK, count)) for start in range(0, count, _IMAGES_PER_TASK)
+    )
     pool = ThreadPoolExecutor(threads)
     try:
         while done < count:
@@ -75,7 +77,9 @@ class _Tally:
         is_named = len(set(self.names)) == len(self.names) > max(self.labels, default=0)
         classes = {self.names[n] if is_named else str(n): self.labels[n] for n in sorted(self.labels)}
         shapes = dict(self.shapes.most_common())
-        return Contents(path, form, "images", sum(shapes.values()), classes, shapes, self.skipped, self.unreadable)
+        return Contents(
+            path, form, "images", sum(shapes.values()), classes, shapes, self.skipped, self.unreadable
+        )
 
 
 def _examine(source: Source, encodes: bool) -> Callable[[int], _Image | tuple[str, str]]:

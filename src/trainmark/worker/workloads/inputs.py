@@ -70,7 +70,9 @@ class ImageWorkload(Workload):
         if channels == 1:
             mean, spread = mean.mean(), spread.mean()
         # Spelled out for a whole row, since a broadcast over three colours is not vectorised.
-        self._scale, self._shift = (one.expand(side, channels).contiguous() for one in (1 / (255 * spread), -mean / spread))
+        self._scale, self._shift = (
+            one.expand(side, channels).contiguous() for one in (1 / (255 * spread), -mean / spread)
+        )
 
     def batches(self) -> Iterable[Any]:
         if self.images:

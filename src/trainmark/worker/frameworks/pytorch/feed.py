@@ -117,18 +117,32 @@ class StreamedFeed:
         """Of a stream of images, when the device and the read-ahead are at rest."""
         copies, self._copies = self._copies, []
         self._copy_seconds += sum(self._clock.seconds_between(*marks) for marks in copies)
-        return {**self.source.counts(), "copying": self._copy_seconds} if isinstance(self.source, Images) else {}
+        return (
+            {**self.source.counts(), "copying": self._copy_seconds} if isinstance(self.source, Images) else {}
+        )
 
     def describe(self, before: Counts) -> Pipeline | None:
         images = self.source
         if not isinstance(images, Images):
             return None
         now = self.counts()
-        since = {name: now.get(name, 0.0) - before.get(name, 0.0) for name in (*STAGES, "bytes", "storage_bytes")}
+        since = {
+            name: now.get(name, 0.0) - before.get(name, 0.0) for name in (*STAGES, "bytes", "storage_bytes")
+        }
         seconds = {stage: since[stage] / (1 if stage == "copying" else images.threads) for stage in STAGES}
-        is_counted = pagecache.counts_reads(images.source.prepared if images.source.format == "idx" else images.source.path)
+        is_counted = pagecache.counts_reads(
+            images.source.prepared if images.source.format == "idx" else images.source.path
+        )
         storage = int(since["storage_bytes"]) if is_counted else None
-        return Pipeline(images.source.format, images.decoder, images.resizer, images.threads, seconds, int(since["bytes"]), storage)
+        return Pipeline(
+            images.source.format,
+            images.decoder,
+            images.resizer,
+            images.threads,
+            seconds,
+            int(since["bytes"]),
+            storage,
+        )
 
 
 def open_feed(workload: Workload, resident: bool = False) -> ResidentFeed | StreamedFeed:

@@ -26,7 +26,25 @@ _BATCHES_PER_WORKER = 2  # DataLoader's own default
 _POLL_SECONDS = 0.001
 
 
-class StockImages(Images):
+class _OwnStream(Images):
+    """It is its own iterator, which begins when it is first asked for."""
+
+    _has_started = False
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def __next__(self) -> Batch:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self._has_started:
+            self.start()
+            self._has_started = True
+        return self
+
+
+class StockImages(_OwnStream):
     """Pillow, torchvision's transforms, and a DataLoader with a process for each core.
 
     With a `normalisation` it gives float (batch, channels, side, side), as such a pipeline usually does.
@@ -41,7 +59,9 @@ class StockImages(Images):
         if self._augments:
             steps = [transforms.RandomResizedCrop(self.side), transforms.RandomHorizontalFlip()]
         if not self.normalisation:
-            return transforms.Compose([*steps, lambda picture: pictures.to_array(picture, self.channels).copy()])
+            return transforms.Compose(
+                [*steps, lambda picture: pictures.to_array(picture, self.channels).copy()]
+            )
         mean, spread = (np.mean(one) if self.channels == 1 else one for one in self.normalisation)
         return transforms.Compose([*steps, transforms.ToTensor(), transforms.Normalize(mean, spread)])
 
@@ -72,10 +92,12 @@ class StockImages(Images):
     def counts(self) -> Counts:
         return dict(zip(_COUNTED, self._shared.sum(0).tolist()))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def start(self) -> None:
         self.threads, self.decoder, self.resizer = self.cores, "pillow", "pillow"
         self._transform, self._taken = self._transforms(), 0
-        self._shared = np.frombuffer(multiprocessing.RawArray("d", self.cores * len(_COUNTED))).reshape(self.cores, -1)
+        self._shared = np.frombuffer(multiprocessing.RawArray("d", self.cores * len(_COUNTED))).reshape(
+            self.cores, -1
+        )
         self._reads_per_pass //= self.cores
         loader: Any = data.DataLoader(
             self,  # type: ignore[arg-type]
@@ -88,7 +110,6 @@ class StockImages(Images):
             multiprocessing_context="fork",
         )
         self._batches = iter(loader)
-        return self
 
     def __next__(self) -> Batch:
         batch, unreadable = next(self._batches)
@@ -101,8 +122,8 @@ class StockImages(Images):
             time.sleep(_POLL_SECONDS)
 
 
-class DeviceImages(Images):
-    """Threads read, nvJPEG decodes whole batches, and the device crops. Other images are decoded on the host."""
+class DeviceImages(_OwnStream):
+    """Threads read, nvJPEG decodes whole batches, and the device crops. The host decodes other images."""
 
     device = torch.device("cuda")
 
@@ -135,16 +156,17 @@ class DeviceImages(Images):
         crop = F.interpolate(crop, (self.side, self.side), mode="bilinear", antialias=True)
         return crop.flip(3) if mirrors else crop
 
-    def __iter__(self) -> Iterator[Batch]:
+    def start(self) -> None:
         import torchvision
 
         if compat.VERSION < (2, 4) or not hasattr(torchvision.io, "decode_jpeg"):
-            raise UnsupportedError("--loader gpu needs decode_jpeg for batches, from torchvision 0.19 or later")
+            raise UnsupportedError(
+                "--loader gpu needs decode_jpeg for batches, from torchvision 0.19 or later"
+            )
         self.decoder, self.resizer = "nvjpeg", "device"
         self._chance = random.Random(f"{self._seed} {self._shard}")
         _ = self.reader  # before the threads, which would each open one
         self._ahead = ReadAhead(self, lambda: [None] * self.batch, self._fetch)
-        return self
 
     def __next__(self) -> Batch:
         (fetched, labels), counts, start = next(self._ahead), new_counts(), time.perf_counter()
@@ -156,10 +178,14 @@ class DeviceImages(Images):
             again = [self.load(index, self._chance, counts, self._decode_on_host) for index, _ in fetched]
             images, labels = [image.to(self.device) for image, _ in again], np.array([n for _, n in again])
         decoded = time.perf_counter()
-        pixels = torch.cat([*map(self._crop, images)]).round_().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        pixels = (
+            torch.cat([*map(self._crop, images)]).round_().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        )
         # This thread alone does these two, so their seconds count as much as all the reading threads'.
         seconds = {"decoding": decoded - start, "transforming": time.perf_counter() - decoded}
-        self._add({"skipped": counts["skipped"], **{name: one * self.threads for name, one in seconds.items()}})
+        self._add(
+            {"skipped": counts["skipped"], **{name: one * self.threads for name, one in seconds.items()}}
+        )
         return pixels, labels
 
     def settle(self) -> None:

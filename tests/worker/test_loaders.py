@@ -1,0 +1,146 @@
+import io
+import itertools
+import random
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFile
+from training import build
+
+from trainmark.worker.data import generated, jpeg, pictures
+from trainmark.worker.data.formats import prepare
+from trainmark.worker.data.images import Images, new_counts
+from trainmark.worker.frameworks.pytorch.loaders import DeviceImages, StockImages
+
+PHOTO = generated.photograph(3, 0)
+KINDS = {
+    "4:2:0": (PHOTO, {}),
+    "4:2:2": (PHOTO, {"subsampling": 1}),
+    "4:4:4": (PHOTO.crop((0, 0, 333, 217)), {"subsampling": 0, "quality": 98}),
+    "restarts": (PHOTO, {"restart_marker_blocks": 5}),
+    "progressive": (PHOTO, {"progressive": True}),
+    "grey": (PHOTO.convert("L"), {}),
+    "cmyk": (PHOTO.convert("CMYK"), {}),
+    "png": (PHOTO, {"format": "PNG"}),
+}
+
+
+def one_image(folder, cache, content, kind=Images, **options):
+    (folder / "a").mkdir(exist_ok=True)
+    (folder / "a" / "0.jpg").write_bytes(content)
+    return kind(prepare(str(folder), str(cache)), **{"batch": 1, "side": 224, "channels": 3, **options})
+
+
+def encoded(name):
+    picture, options = KINDS[name]
+    picture.save(file := io.BytesIO(), **{"format": "JPEG", **options})
+    return file.getvalue()
+
+
+def with_pillow(content, images, seed):
+    picture = Image.open(io.BytesIO(content)).convert("RGB").convert("L" if images.channels == 1 else "RGB")
+    box, mirrors = images.draw(*picture.size, seed)
+    pixels = np.atleast_3d(picture.crop(box).resize((images.side,) * 2, Image.Resampling.BILINEAR)).astype(
+        int
+    )
+    return pixels[:, ::-1] if mirrors else pixels
+
+
+@pytest.mark.parametrize(("side", "channels"), [(224, 3), (37, 3), (48, 1)])
+@pytest.mark.parametrize("name", KINDS)
+def test_pixels_are_pillows_to_rounding_for_the_same_crop(tmp_path, cache, name, side, channels):
+    content = encoded(name)
+    images = one_image(tmp_path, cache, content, side=side, channels=channels)
+    batch = np.empty((1, side, side, channels), np.uint8)
+    for seed in range(12):
+        images.make(0, random.Random(seed), new_counts(), batch, 0)
+        apart = abs(batch[0] - with_pillow(content, images, random.Random(seed)))
+        assert (apart.max() <= 2, (apart > 1).sum() <= 3) == (
+            True,
+            True,
+        )  # both passes can round the other way
+    assert (images.decoder, images.unreadable) == ("simplejpeg", set())
+
+
+def test_a_stack_with_only_pillow_gets_its_very_pixels(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
+    images, batch = one_image(tmp_path, cache, encoded("4:2:0")), np.empty((1, 224, 224, 3), np.uint8)
+    for seed in range(6):
+        images.make(0, random.Random(seed), new_counts(), batch, 0)
+        assert (batch[0] == with_pillow(encoded("4:2:0"), images, random.Random(seed))).all()
+    assert (images.decoder, images.resizer) == ("pillow", "pillow")
+
+
+def on_the_cpu(*arguments, **options):
+    images = DeviceImages(*arguments, **options)
+    images.device = torch.device("cpu")
+    return images
+
+
+@pytest.mark.parametrize("kind", [Images, StockImages, on_the_cpu])
+def test_broken_and_huge_images_are_named_and_counted(tmp_path, cache, kind, monkeypatch):
+    good = encoded("4:2:0")
+    huge = bytearray(good)
+    struct.pack_into(">HH", huge, jpeg.read_frame(good).height_at, 10_000, 9_000)
+    bad = {"cut": good[:-9000], "huge": huge, "empty": b"", "no scan": good[:200] + good[-2:]}
+    (tmp_path / "b").mkdir()
+    for name, content in {**bad, **{f"good {n}": good for n in range(8)}}.items():
+        (tmp_path / "b" / f"{name}.jpg").write_bytes(content)
+    (tmp_path / "b" / "dangling.jpg").symlink_to("gone")
+    load = ImageFile.ImageFile.load
+    monkeypatch.setattr(
+        ImageFile.ImageFile, "load", lambda one: pytest.fail("decoded") if one.height > 999 else load(one)
+    )
+    images = one_image(tmp_path, cache, good, kind, batch=14, side=16)
+    stream = iter(images)
+    assert next(stream)[0].shape == (14, 16, 16, 3)
+    stream.settle()
+    assert images.unreadable == {str(tmp_path / "b" / f"{name}.jpg") for name in (*bad, "dangling")}
+    assert images.counts()["skipped"] >= 5
+
+
+@pytest.mark.parametrize("kind", [Images, StockImages, on_the_cpu])
+def test_settling_waits_for_every_batch_that_is_read_ahead(tmp_path, cache, kind):
+    images = one_image(tmp_path, cache, encoded("4:2:0"), kind, batch=6, side=16, cores=2)
+    stream, counts = iter(images), []
+    for steps in (0, 5):
+        list(itertools.islice(stream, steps))
+        stream.settle()
+        counts.append(images.counts()["read"])
+    assert counts[1] - counts[0] == 5 * 6
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_devices_loader_crops_as_pillow_does(tmp_path, cache, device):
+    images = one_image(tmp_path, cache, encoded("4:4:4"), DeviceImages, batch=4, side=64)
+    images.device, chance = torch.device(device), random.Random("0 (0, 1)")
+    for pixels in next(iter(images))[0].cpu().numpy():
+        assert abs(pixels - with_pillow(encoded("4:4:4"), images, chance)).max() <= (
+            2 if device == "cpu" else 5
+        )
+
+
+@pytest.mark.parametrize("loader", ["fast", "stock"])
+def test_both_loaders_normalise_alike(tmp_path, cache, loader):
+    for name, colour in (("a", (255, 0, 51)), ("b", (0, 102, 255))):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (90, 70), colour).save(tmp_path / name / "0.png")
+    _, _, loop = build("loader", data=prepare(str(tmp_path), str(cache)), loader=loader)
+    images, labels = next(loop.feed.batches)
+    wanted = (torch.tensor([[1, 0, 0.2], [0, 0.4, 1]]) - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor(
+        [0.229, 0.224, 0.225]
+    )
+    torch.testing.assert_close(images, wanted[labels][..., None, None].expand(-1, -1, 32, 32))
+
+
+def test_mirroring_reverses_pixels_and_restores_colours():
+    for width in (8, 5):
+        pixels, target = (
+            np.arange(2 * width * 3, dtype=np.uint8).reshape(2, width, 3),
+            np.empty((2, width, 3), np.uint8),
+        )
+        pictures.mirror_bytes(pixels[..., ::-1], target)
+        assert (target == pixels[:, ::-1]).all()
