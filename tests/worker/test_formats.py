@@ -123,6 +123,7 @@ SETS = {
         "Path;Label\n",
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     ),
+    "label first": lambda path: write_list(path, ",{label}.0,{name},", "sep=,\nMy set\n,label,path,\n"),
     "windows list": lambda path: write_list(
         path, " {name}\t{label} ", "# mine\n\n", lambda text: text.replace("/", "\\").encode("utf-16")
     ),
@@ -202,6 +203,7 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, cache, name, file):
     ("write", "message"),
     [
         (lambda path: write_list(path, "{name}"), "line 1: there is no label"),
+        (lambda path: write_list(path, head="x.png n/a\n"), "line 1: 'n/a' is not a whole number"),
         (lambda path: write_list(path, "{name} -1"), "the label -1"),
         (lambda path: write_list(path, "moved/{name} 1"), "No such file"),
         (lambda path: write_hdf5(path, x=PIXELS), "but: labels, x"),

@@ -1,62 +1,93 @@
-"""A text file with a line for each image: its path, then a space, tab, comma or semicolon, then its label."""
+"""A text with a line for each image: its path and its label, parted by a space, tab, comma or semicolon."""
 
 from __future__ import annotations
 
+import csv
 import itertools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..protocol import BadInputError, Source
 from . import folder, pictures, records, text
 
-_SAMPLE_LINES = 50
-_AFTER_ENDING = re.compile(rf"(.+\.(?:{'|'.join(pictures.ENDINGS)}))\"?\s*[\s,;]\s*(.+)", re.IGNORECASE)
-_BEFORE_LAST_WORD = re.compile(r"(.+?)\"?\s*[\s,;]\s*([^\s,;]+)")
-_NUMBER = re.compile(r"(-?\d{1,15})(\.0*)?", re.ASCII)
+_SAMPLE_LINES, _MOST_TITLE_LINES, _MOST_LINE_LENGTH = 60, 10, 8192
+_AFTER_ENDING = re.compile(rf"(.+\.(?:{'|'.join(pictures.ENDINGS)}))\s+(.+)", re.IGNORECASE)
+_NUMBER = re.compile(r"(-?\d{1,15})([.,]0*)?")
 
 
-def _rows(path: Path) -> Iterator[tuple[int, str, str | None]]:
+class _Row(NamedTuple):
+    line: int
+    name: str | None  # None if the line names no image
+    label: str
+
+
+def _splittings(line: str) -> Iterator[list[str]]:
+    for mark in "\t;,":
+        if mark in line:
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+            yield [cell.strip() for cell in cells if cell.strip()]
+    parts = _AFTER_ENDING.fullmatch(line)
+    yield list(parts.groups()) if parts else [one.strip('"') for one in line.rsplit(None, 1)]
+    yield [line]
+
+
+def _located(base: Path, name: str) -> str:
+    is_from_windows = "\\" in name and not os.path.lexists(base / name)
+    return os.path.expanduser(name.replace("\\", "/") if is_from_windows else name)
+
+
+def _row(base: Path, number: int, line: str) -> _Row:
+    """The label is the cell after the path, or else the one before."""
+    for is_image in (pictures.has_ending, lambda cell: pictures.is_picture(base / _located(base, cell))):
+        for cells in _splittings(line):
+            for place, cell in enumerate(cells):
+                if is_image(cell):
+                    label = [*cells[place + 1 :], *reversed(cells[:place]), ""][0]
+                    return _Row(number, _located(base, cell), label)
+    return _Row(number, None, "")
+
+
+def _rows(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(text.read_lines(path), 1):
-        if (line := line.strip().rstrip(",;")) and not line.startswith("#"):
-            parts = _AFTER_ENDING.fullmatch(line) or (
-                None if pictures.has_ending(line) else _BEFORE_LAST_WORD.fullmatch(line[:4096])
-            )
-            name, label = parts.groups() if parts else (line, None)
-            name = name.lstrip('"')
-            if "\\" in name and not os.path.lexists(path.parent / name):
-                name = name.replace("\\", "/")
-            yield number, os.path.expanduser(name), label and label.strip('" ')
+        if (line := line[:_MOST_LINE_LENGTH].replace("\r", " ").strip()).strip(",;") and line[0] != "#":
+            yield _row(path.parent, number, line)
 
 
-def _names_an_image(path: Path, name: str) -> bool:
-    return pictures.has_ending(name) or (
-        os.path.isfile(path.parent / name) and pictures.is_picture(path.parent / name)
-    )
+def _number(path: Path, rows: list[_Row]) -> tuple[dict[str, int], list[str]]:
+    """Each label's number, and the classes' names if the labels are words."""
+    names = sorted({row.label for row in rows})
+    numbers = {name: int(found[1]) for name in names if (found := _NUMBER.fullmatch(name))}
+    words = [row for row in rows if row.label not in numbers]
+    if len(words) > len(rows) / 2:
+        return dict(zip(names, itertools.count())), names
+    if words:
+        raise BadInputError(
+            f"--data {path}, line {words[0].line}: '{words[0].label:.40}' is not a whole number, as most labels are."
+        )
+    records.count_classes(path, min(numbers.values()), max(numbers.values()))
+    return numbers, []
 
 
 def prepare(path: Path, cache_folder: Path) -> Source | None:
     if not path.is_file() or text.encoding_of(path) is None:
         return None
-    are_images = [_names_an_image(path, name) for _, name, _ in itertools.islice(_rows(path), _SAMPLE_LINES)]
-    has_header = are_images[:1] == [False]
-    if not any(are_images) or sum(are_images) < 0.8 * (len(are_images) - has_header):
+    named = [bool(row.name) for row in itertools.islice(_rows(path), _SAMPLE_LINES)]
+    if not any(named[:_MOST_TITLE_LINES]) or sum(named) < 0.75 * (len(named) - named.index(True)):
         return None
-    files, words = [], []
-    for number, name, label in itertools.islice(_rows(path), has_header, None):
-        if not label:
-            raise BadInputError(f"--data {path}, line {number}: there is no label. Write `cat/1.jpg 0`.")
-        files.append(os.fsencode(name))
-        words.append(label)
-    names = sorted(set(words))
-    numbers = {name: int(found[1]) for name in names if (found := _NUMBER.fullmatch(name))}
-    if len(numbers) == len(names):
-        records.count_classes(path, min(numbers.values()), max(numbers.values()))
-        names = []
-    else:
-        numbers = dict(zip(names, itertools.count()))
-    labels = np.array([numbers[word] for word in words], np.int32)
-    return folder.index_files("list", path, files, labels, names, cache_folder)
+    rows = list(itertools.islice(_rows(path), named.index(True), None))
+    while not rows[-1].name:  # such as a total
+        rows.pop()
+    for row in rows:
+        if not row.label:
+            lacking = "label" if row.name else "image's path"
+            raise BadInputError(
+                f"--data {path}, line {row.line}: there is no {lacking}. Write `cat/1.jpg 0`."
+            )
+    numbers, names = _number(path, rows)
+    files, labels = [os.fsencode(row.name or "") for row in rows], [numbers[row.label] for row in rows]
+    return folder.index_files("list", path, files, np.array(labels, np.int32), names, cache_folder)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import os
 import random
 import struct
 import sys
@@ -44,6 +45,8 @@ def explain(error: Exception) -> str:
 
 
 def is_picture(path: str | Path) -> bool:
+    if not os.path.isfile(path):
+        return False
     try:
         with Image.open(path, formats=_FORMATS):
             return True
