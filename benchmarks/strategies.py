@@ -21,7 +21,7 @@ def run(workload, link, strategies, *options):
 
 
 def target_megabits():
-    own = run("vgg_cifar", "none", ["ddp"], "--rounds=5")["ddp"]["communication"]
+    own = run("vgg_cifar", "none", ["ddp"], "--rounds=9", "--seconds=2")["ddp"]["communication"]
     seconds = SENDING_OVER_COMPUTING * own["compute_seconds"]["value"]
     return 10 * round(8e-7 * own["bytes_per_step"] / PAYLOAD_SHARE / seconds)
 
@@ -44,12 +44,17 @@ def compare(workload, link, buckets, *options):
     return *(median(one).value for one in ratios), own["share_of_bound"]["value"], sending
 
 
+def sweep(workload, link):
+    """DDP's default buckets compete only where there is next to nothing to hide."""
+    return compare(workload, link, BUCKETS if link == "none" else BUCKETS[:1], "--seconds=2")
+
+
 if __name__ == "__main__":
     megabits = target_megabits()
     links = [f"{megabits // 2}mbit", f"{megabits}mbit", f"{megabits * 2}mbit", "none"]
     layerwise, ddp, share, sending = compare("vgg_cifar", links[1], BUCKETS + MORE_BUCKETS)
-    vgg = [compare("vgg_cifar", link, BUCKETS, "--seconds=2") for link in (links[0], *links[2:])]
-    seq2seq = [compare("seq2seq", link, BUCKETS, "--seconds=2") for link in links]
+    vgg = [sweep("vgg_cifar", link) for link in (links[0], *links[2:])]
+    seq2seq = [sweep("seq2seq", link) for link in links]
     targets = {
         "vgg_cifar's sending takes 1.3 to 1.6 times its computing": 1.3 <= sending <= 1.6,
         "there, 1.15 times layerwise": layerwise >= 1.15,

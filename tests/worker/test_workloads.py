@@ -15,7 +15,7 @@ ON_META = [name for name in catalog.built_in() if name not in REINFORCEMENT]
 STEPS = {
     "translator": 200, "wlm": 200, "wlmfp16": 200, "vae": 400, "reso": 100, "ssd": 32, "fast_style": 64,
     "dcgan": 60, "convnet": 80, "convnet_fp16": 80, "scaling": 100, "toy_reg": 400, "toy_lstm": 100,
-    "recom": 512, "lenet": 200,
+    "recom": 512, "seq2seq": 400, "vgg_cifar": 150, "lenet": 200,
 }  # fmt: skip
 
 

@@ -31,9 +31,10 @@ def _splittings(line: str) -> Iterator[list[str]]:
         if mark in line:
             cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))
             yield [cell.strip() for cell in cells if cell.strip()]
-    parts = _AFTER_ENDING.fullmatch(line)
-    yield list(parts.groups()) if parts else [one.strip('"') for one in line.rsplit(None, 1)]
+    if parts := _AFTER_ENDING.fullmatch(line):
+        yield list(parts.groups())
     yield [line]
+    yield [one.strip('"') for one in line.rsplit(None, 1)]
 
 
 def _located(base: Path, name: str) -> str:
@@ -67,7 +68,8 @@ def _number(path: Path, rows: list[_Row]) -> tuple[dict[str, int], list[str]]:
         return dict(zip(names, itertools.count())), names
     if words:
         raise BadInputError(
-            f"--data {path}, line {words[0].line}: '{words[0].label:.40}' is not a whole number, as most labels are."
+            f"--data {path}, line {words[0].line}: '{words[0].label:.40}' is not a whole number, "
+            "as most labels are."
         )
     records.count_classes(path, min(numbers.values()), max(numbers.values()))
     return numbers, []
