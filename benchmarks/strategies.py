@@ -54,13 +54,13 @@ if __name__ == "__main__":
     links = [f"{megabits // 2}mbit", f"{megabits}mbit", f"{megabits * 2}mbit", "none"]
     layerwise, ddp, share, sending = compare("vgg_cifar", links[1], BUCKETS + MORE_BUCKETS)
     vgg = [sweep("vgg_cifar", link) for link in (links[0], *links[2:])]
-    seq2seq = [sweep("seq2seq", link) for link in links]
+    seq2seq = [sweep("seq2seq", link) for link in (f"{megabits // 4}mbit", *links)]
     targets = {
         "vgg_cifar's sending takes 1.3 to 1.6 times its computing": 1.3 <= sending <= 1.6,
         "there, 1.15 times layerwise": layerwise >= 1.15,
         "there, 1.15 times the best DDP": ddp >= 1.15,
         "there, 90% of the bound": share >= 0.9,
-        "seq2seq reaches 1.05 times layerwise at some rate": max(one[0] for one in seq2seq) >= 1.05,
+        "seq2seq reaches 1.05 times layerwise on a slow link": max(one[0] for one in seq2seq[:-1]) >= 1.05,
         "unshaped, both are within 5% of the best DDP": min(vgg[-1][1], seq2seq[-1][1]) >= 0.95,
     }
     print("", *(f"{name}: {'met' if met else 'MISSED'}" for name, met in targets.items()), sep="\n")

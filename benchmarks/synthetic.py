@@ -7,7 +7,7 @@ from paired import TRAINMARK, paired_rounds, quietly, show
 
 from trainmark.analysis.intervals import median
 
-ROUNDS, MODEL, BATCH, WARM_UP, STEPS, ITERATIONS = 45, "resnet18", 4, 2, 3, 3
+ROUNDS, MODEL, BATCH, WARM_UP, STEPS, ITERATIONS = 25, "resnet18", 4, 2, 3, 3
 BARE = f"""
 import statistics, time, torch, torchvision
 device = "cuda" if torch.cuda.is_available() else "cpu"

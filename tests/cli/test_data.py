@@ -104,7 +104,7 @@ def test_a_slowed_reader_is_input_bound_and_a_heavy_model_is_not(tmp_path, photo
         [cases["slowed"]["id"]],
         "reading",
     )
-    assert "The slowest stage is reading. Try faster" in finding["message"]
+    assert "The slowest stage is reading." in finding["message"]
 
 
 def test_synthetic_trains_the_same_model_with_no_input_and_each_loader_is_a_case(tmp_path, photos):

@@ -118,7 +118,7 @@ def test_unusable_data_is_refused_with_its_cause(tmp_path, classes, cache):
     with pytest.raises(BadInputError, match="no classes"):
         prepare(str(classes / "clàss 0"), str(cache))
     (tmp_path / "splits").mkdir()
-    for name in ("train", "val"):
+    for name in ("train", "val", "meta"):
         (tmp_path / "splits" / name).symlink_to(classes)
     with pytest.raises(BadInputError, match="splits/train"):
         prepare(str(tmp_path / "splits"), str(cache))

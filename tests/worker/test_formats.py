@@ -124,6 +124,7 @@ SETS = {
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     ),
     "label first": lambda path: write_list(path, ",{label}.0,{name},", "sep=,\nMy set\n,label,path,\n"),
+    "columns": lambda path: write_list(path, "7,{name},80,{label}", ",file,width,Class\n"),
     "windows list": lambda path: write_list(
         path, " {name}\t{label} ", "# mine\n\n", lambda text: text.replace("/", "\\").encode("utf-16")
     ),
@@ -173,6 +174,15 @@ def test_converting_changes_no_pixel_or_label(tmp_path, cache, wanted, name, for
     ]
 
 
+def test_a_preview_does_not_hide_shards_and_no_image_in_them_is_dropped(tmp_path, cache):
+    write_folder(tmp_path / "samples")
+    with tarfile.open(tmp_path / "cats.tar", "w") as archive:
+        for number, path in enumerate([*tmp_path.glob("samples/*/*")][:5]):
+            archive.add(path, f"cat.{number}.png")
+    source = prepare(str(tmp_path), str(cache))
+    assert (source.format, source.items) == ("shards", 5)
+
+
 def test_protobuf_reads_the_records_that_are_written(tmp_path):
     database.write(tmp_path / "new", [(b"x" * 300, "jpg", 999)], [])
     with lmdb.open(str(tmp_path / "new")) as opened, opened.begin() as reading:
@@ -204,6 +214,7 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, cache, name, file):
     [
         (lambda path: write_list(path, "{name}"), "line 1: there is no label"),
         (lambda path: write_list(path, head="x.png n/a\n"), "line 1: 'n/a' is not a whole number"),
+        (lambda path: write_list(path, "{name},80,{label}"), "3 columns"),
         (lambda path: write_list(path, "{name} -1"), "the label -1"),
         (lambda path: write_list(path, "moved/{name} 1"), "No such file"),
         (lambda path: write_hdf5(path, x=PIXELS), "but: labels, x"),

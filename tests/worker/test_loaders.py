@@ -61,7 +61,9 @@ def test_pixels_are_pillows_to_rounding_for_the_same_crop(tmp_path, cache, name,
             True,
             True,
         )  # both passes can round the other way
-    assert (images.decoder, images.unreadable) == ("simplejpeg", set())
+    next(iter(images))
+    is_fast = name == "grey" or (channels == 3 and name not in ("cmyk", "png"))
+    assert (images.decoder, images.unreadable) == ("simplejpeg" if is_fast else "pillow", set())
 
 
 def test_a_stack_with_only_pillow_gets_its_very_pixels(tmp_path, cache, monkeypatch):
@@ -71,6 +73,7 @@ def test_a_stack_with_only_pillow_gets_its_very_pixels(tmp_path, cache, monkeypa
     for seed in range(6):
         images.make(0, random.Random(seed), new_counts(), batch, 0)
         assert (batch[0] == with_pillow(encoded("4:2:0"), images, random.Random(seed))).all()
+    next(iter(images))
     assert (images.decoder, images.resizer) == ("pillow", "pillow")
 
 
@@ -134,6 +137,11 @@ def test_both_loaders_normalise_alike(tmp_path, cache, loader):
         [0.229, 0.224, 0.225]
     )
     torch.testing.assert_close(images, wanted[labels][..., None, None].expand(-1, -1, 32, 32))
+
+
+def test_a_mirrored_grey_crop_of_the_whole_width_is_resized():
+    pixels = np.full((70, 70, 1), 9, np.uint8)[..., ::-1]
+    assert (pictures.choose_resizer()[1](pixels, 16) == 9).all()
 
 
 def test_mirroring_reverses_pixels_and_restores_colours():

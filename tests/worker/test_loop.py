@@ -119,3 +119,30 @@ def test_drift_is_the_second_half_against_the_first():
 
     loop = Loop(slowing, machine, machine, machine, clock=lambda: machine.now)
     assert loop.measure(8, WarmUp(0, 0, 0)).drift == pytest.approx(-0.5)
+
+
+class Workers(Machine):
+    """As in a DataLoader, each takes turns to make a whole batch, in a second, and keeps two ahead."""
+
+    def __init__(self, count, step_seconds):
+        super().__init__(step_seconds)
+        self.free_at, self.ready_at = [0.0] * count, [0.0] * 2 * count
+
+    def step(self, batch, engine):
+        self.now = max(self.now, self.ready_at.pop(0))
+        worker = batch % len(self.free_at)
+        self.free_at[worker] = max(self.now, self.free_at[worker]) + 1
+        self.ready_at.append(self.free_at[worker])
+        self.now += self.step_seconds
+        return 1
+
+    def settle(self):
+        self.now = max(self.now, *self.free_at)
+
+
+@pytest.mark.parametrize(("workers", "step_seconds", "rate"), [(32, 0.0, 32), (16, 0.2, 5), (2, 0.0, 2)])
+def test_many_workers_of_whole_batches_get_their_steady_rate(workers, step_seconds, rate):
+    loop, asked = Workers(workers, step_seconds).loop(has_batch_workers=True), spec(window_seconds=10)
+    warm_up = loop.warm_up(asked)
+    window = loop.measure(loop.count_steps(asked, warm_up), warm_up)
+    assert window.items / window.seconds == pytest.approx(rate, rel=0.1)

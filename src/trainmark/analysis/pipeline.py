@@ -65,6 +65,10 @@ def summarise(trials: Sequence[Trial]) -> Input | None:
 
 
 def _advice(case: Case, own: Input, device: str) -> str:
+    if own.slowest_stage == "reading" and own.served_by == "page cache":
+        return (
+            "The page cache had the data, so it is not the storage. Try `trainmark data convert --to shards`."
+        )
     if own.slowest_stage == "reading":
         if own.format in ("folder", "list"):
             return "Try faster or node-local storage, or larger files: `trainmark data convert --to shards`."
@@ -75,7 +79,7 @@ def _advice(case: Case, own: Input, device: str) -> str:
     if case.axes.loader == "stock":
         return "Try --loader fast."
     if own.slowest_stage == "decoding" and own.decoder == "pillow":
-        return "Install simplejpeg in the stack, or give each rank more cores."
+        return "Colour JPEGs decode faster with simplejpeg in the stack. Otherwise give each rank more cores."
     on_gpu = ", or --loader gpu" if device == "cuda" and case.axes.loader == "fast" else ""
     return f"Try more cores for each rank, or smaller images{on_gpu}."
 

@@ -35,4 +35,8 @@ def unused(path: str) -> str:
         os.path.isdir(whole) and os.access(whole, os.R_OK) and not os.listdir(whole)
     ):
         raise UserError(f"{path} exists already, and is left as it is. Give a new path.")
+    if os.path.ismount(whole):
+        raise UserError(
+            f"{path} is a mount point, which a finished set cannot replace. Give a path inside it."
+        )
     return whole

@@ -15,6 +15,9 @@ from .protocol import BadInputError, Spec, Window
 
 # A loss scale that still overflows after this many steps will not come right.
 MOST_STEPS_TO_SETTLE = 64
+# Where one worker makes a whole batch, a window ends with the others idle. It must be long beside that.
+_TAILS_IN_A_WINDOW = 20
+_LONGEST_BURST = 1024
 
 
 class Engine(Protocol):
@@ -56,6 +59,7 @@ class WarmUp:
     steps: int
     seconds: float
     step_seconds: float  # on the slowest process
+    tail_seconds: float = 0.0  # that a read-ahead of whole batches takes to fill again
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class Loop:
     period: int = 1
     is_rollout: bool = False
     clock: Callable[[], float] = time.perf_counter
+    has_batch_workers: bool = False
 
     def run(self, steps: int) -> int:
         step, engine, batches = self.step, self.engine, self.feed.batches
@@ -89,23 +94,29 @@ class Loop:
         while True:
             before = self.clock()
             self.run(burst)
-            self._rest()
+            ran = self.clock()
+            self.feed.settle()
+            tail = self.clock() - ran if self.has_batch_workers else 0.0
+            self.engine.synchronize()
             now = self.clock()
             steps += burst
             warm = steps >= least_steps and now - start >= spec.warmup_seconds
             warm = warm and (self.engine.settled() or steps >= MOST_STEPS_TO_SETTLE)
             answers = self.peers.gather([warm, now - before])
             slowest = max(seconds for _, seconds in answers)
-            if all(warm for warm, _ in answers):
-                return WarmUp(steps, now - start, slowest / burst)
-            if slowest < spec.warmup_seconds / 4:
+            tail = max(self.peers.gather(tail)) if self.has_batch_workers else 0.0
+            is_mostly_tail = tail > slowest / 2 and burst < _LONGEST_BURST
+            if all(warm for warm, _ in answers) and not is_mostly_tail:
+                return WarmUp(steps, now - start, slowest / burst, tail)
+            if is_mostly_tail or slowest < spec.warmup_seconds / 4:
                 burst *= 2
 
     def count_steps(self, spec: Spec, warm_up: WarmUp) -> int:
         least = 1 if self.is_rollout else 2
         if spec.steps is not None:
             return math.ceil(max(spec.steps, least) / self.period) * self.period
-        periods = round(spec.window_seconds / (max(warm_up.step_seconds, 1e-7) * self.period))
+        for_tail = min(_TAILS_IN_A_WINDOW * warm_up.tail_seconds, spec.timeout_seconds / 6)
+        periods = round(max(spec.window_seconds, for_tail) / (max(warm_up.step_seconds, 1e-7) * self.period))
         return max(periods, math.ceil(least / self.period)) * self.period
 
     def iterate(self, spec: Spec, iterations: int) -> Window:

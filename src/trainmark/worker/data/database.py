@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ def _find(path: Path) -> Path | None:
 
 
 @functools.cache
-def _open(file: Path, stamp: str) -> Any:
+def _open(file: Path, changed_at: int) -> Any:
     """LMDB may be opened only once in a process."""
     import lmdb
 
@@ -54,7 +55,8 @@ def _open(file: Path, stamp: str) -> Any:
 
 def _index(file: Path, draft: Path) -> None:
     digest, pieces, labels = hashlib.sha256(), [np.empty(0, "S1")], [0]
-    with _open(file, records.stamp([file])).begin() as reading:
+    sizes: list[int] = []
+    with _open(file, file.stat().st_mtime_ns).begin() as reading:
         cursor = reading.cursor().iternext(values=False)
         while some := list(itertools.islice(cursor, _KEYS_AT_ONCE)):
             pieces.append(np.array([key + b"." for key in some]))  # NumPy would drop a key's last zeros
@@ -63,13 +65,21 @@ def _index(file: Path, draft: Path) -> None:
         for index in records.spread(len(keys), min(max(affordable, records.SAMPLES), _MOST_SAMPLED_RECORDS)):
             value = reading.get(keys[index][:-1])
             digest.update(value[-256:])
+            sizes.append(len(value))
             with contextlib.suppress(ValueError):  # it is counted when a trial reads it
                 labels.append(datum.label_of(value))
     digest.update(keys.tobytes())
     np.save(draft / "keys.npy", keys)
     names = records.names_beside(file.parent)
     classes = records.count_classes(file, 0, max(*labels, len(names) - 1))
-    records.save_facts(draft, items=len(keys), classes=classes, digest=digest.hexdigest(), names=names)
+    records.save_facts(
+        draft,
+        items=len(keys),
+        classes=classes,
+        digest=digest.hexdigest(),
+        names=names,
+        mean_bytes=sum(sizes) / max(1, len(sizes)),
+    )
 
 
 def prepare(path: Path, cache_folder: Path) -> Source | None:
@@ -93,8 +103,12 @@ class LmdbReader(Reader):
 
         super().__init__(source, cold)
         self.files, self._error = [source.path], lmdb.Error
-        self._database = _open(Path(source.path), records.stamp([Path(source.path)]))
+        self._database = _open(Path(source.path), os.stat(source.path).st_mtime_ns)
+        self._mean_bytes = float(records.load_facts(source.prepared)["mean_bytes"])
         self._keys = np.asarray(np.load(self.prepared / "keys.npy", mmap_mode="r"))
+
+    def stored_bytes(self, record: Any) -> float:
+        return self._mean_bytes if isinstance(record, np.ndarray) else len(record)
 
     def name(self, index: int) -> str:
         return f"{self.source.path}[{self._keys[index][:-1].decode(errors='backslashreplace')}]"

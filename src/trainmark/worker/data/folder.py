@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,9 +69,8 @@ def prepare(root: Path, cache_folder: Path) -> Source | None:
         return None
     above = frozenset({os.path.realpath(root)})
     folders = {entry.name: entry.path for entry in entries(root) if entry.is_dir()}
-    if (
-        splits := {name.lower(): path for name, path in folders.items()}
-    ).keys() <= _SPLITS and "train" in splits:
+    splits = {name.lower(): path for name, path in folders.items() if name.lower() in _SPLITS}
+    if "train" in splits and (len(splits) > 1 or len(folders) == 1):
         raise BadInputError(f"--data {root} holds splits, not classes. Give {splits['train']}.")
     classes = {name: found for name, path in folders.items() if (found := list(_walk(path, above)))}
     if not classes:
@@ -113,10 +113,8 @@ class FolderReader(Reader):
 
 def write(target: Path, images: Iterable[tuple[bytes, str, int]], names: Sequence[str]) -> None:
     """Classes keep their names if those are safe and in order, as a folder's labels come from that order."""
-    are_safe = all(len(os.fsencode(name)) < 256 for name in names) and all(
-        name[:1].isalnum() and "/" not in name and "\0" not in name for name in names
-    )
-    keeps_names = are_safe and list(names) == sorted(set(names)) and not {*map(str.lower, names)} <= _SPLITS
+    are_safe = all(re.fullmatch(r"\w[^/\0]{0,60}", name) for name in names)
+    keeps_names = not {*map(str.lower, names)} <= _SPLITS and are_safe and list(names) == sorted(set(names))
     target.mkdir()
     for number, (data, ending, label) in enumerate(images):
         folder = target / (names[label] if keeps_names else f"{label:06}")

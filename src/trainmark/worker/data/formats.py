@@ -45,6 +45,10 @@ def prepare(path: str, cache_folder: str) -> Source:
     try:
         for preparer in _PREPARERS:
             if source := preparer(Path(path), Path(cache_folder)):
+                # One folder of pictures beside shards or HDF5 files is a preview of them.
+                if source.format == "folder" and source.classes == 1:
+                    packed = (one.prepare(Path(path), Path(cache_folder)) for one in (hdf5, shards))
+                    return next(filter(None, packed), source)
                 return source
         folder.refuse_loose_images(Path(path))
     except zlib.error as error:

@@ -16,7 +16,7 @@ from typing import Any, Callable, TypeVar
 import numpy as np
 
 from ..protocol import BadInputError, Source
-from . import jpeg, pagecache, pictures
+from . import jpeg, pagecache, pictures, records
 from .formats import READERS
 from .idx import IdxReader
 from .pictures import Box
@@ -24,6 +24,7 @@ from .reader import Reader
 
 READ_AHEAD_BATCHES = 3
 _MOST_MISSES_IN_A_ROW = 100
+_DECODER_SAMPLES = 15
 _LEAST_IMAGES_PER_TASK = 4
 _MOST_SPARE_THREADS = 8  # beyond the cores, to keep those busy while a read waits for storage
 # A set of one size up to this is taken to be cropped and centred already, as MNIST and CIFAR are.
@@ -60,7 +61,7 @@ class Images:
         self.source, self.batch, self.side, self.channels = source, batch, side, channels
         self.classes, self.cores = source.classes, cores
         self.threads = cores + min(cores, _MOST_SPARE_THREADS)
-        self.decoder = "simplejpeg" if jpeg.simplejpeg else "pillow"
+        self.decoder = "none"  # until the first images have shown which they need
         self.resizer, self._resize = pictures.choose_resizer()
         self.unreadable: set[str] = set()
         self._counts = new_counts()
@@ -91,7 +92,17 @@ class Images:
         is_ready = isinstance(reader, IdxReader) and reader.pixels.shape[1:] == shape
         if is_ready and not (self._augments or self._cold):
             return map(functools.partial(self._gather, reader), self.order())
+        self.decoder = self._usual_decoder()
         return ReadAhead(self, lambda: np.empty((self.batch, *shape), np.uint8), self.make)
+
+    def _usual_decoder(self) -> str:
+        used = ["none"]
+        for index in records.spread(self.source.items, _DECODER_SAMPLES):
+            with contextlib.suppress(*pictures.DECODING_ERRORS):
+                if not isinstance(record := self.reader.read(index)[0], np.ndarray):
+                    frame = jpeg.read_frame(record) if jpeg.simplejpeg else None
+                    used += ["simplejpeg" if frame and frame.channels <= self.channels else "pillow"] * 2
+        return max(used, key=used.count)
 
     def _gather(self, reader: Any, indices: Any) -> Batch:
         start = time.perf_counter()
@@ -138,7 +149,7 @@ class Images:
                 continue
             counts["decoding"] += time.perf_counter() - read
             counts["reading"] += read - start
-            counts["bytes"] += record.nbytes if isinstance(record, np.ndarray) else len(record)
+            counts["bytes"] += self.reader.stored_bytes(record)
             counts["read"] += 1
             return decoded, min(label, self.classes - 1)  # a large LMDB's classes come from a sample
         raise BadInputError(f"most images cannot be read, such as {min(set(self.unreadable))}")

@@ -17,6 +17,7 @@ from . import folder, pictures, records, text
 
 _SAMPLE_LINES, _MOST_TITLE_LINES, _MOST_LINE_LENGTH = 60, 10, 8192
 _AFTER_ENDING = re.compile(rf"(.+\.(?:{'|'.join(pictures.ENDINGS)}))\s+(.+)", re.IGNORECASE)
+_LABEL_COLUMNS = ("label", "labels", "class", "cls", "category", "target")
 _NUMBER = re.compile(r"(-?\d{1,15})([.,]0*)?")
 
 
@@ -24,6 +25,7 @@ class _Row(NamedTuple):
     line: int
     name: str | None  # None if the line names no image
     label: str
+    cells: list[str]
 
 
 def _splittings(line: str) -> Iterator[list[str]]:
@@ -49,14 +51,26 @@ def _row(base: Path, number: int, line: str) -> _Row:
             for place, cell in enumerate(cells):
                 if is_image(cell):
                     label = [*cells[place + 1 :], *reversed(cells[:place]), ""][0]
-                    return _Row(number, _located(base, cell), label)
-    return _Row(number, None, "")
+                    return _Row(number, _located(base, cell), label, cells)
+    return _Row(number, None, "", next(_splittings(line)))
 
 
 def _rows(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(text.read_lines(path), 1):
         if (line := line[:_MOST_LINE_LENGTH].replace("\r", " ").strip()).strip(",;") and line[0] != "#":
             yield _row(path.parent, number, line)
+
+
+def _from_column(path: Path, titles: list[_Row], rows: list[_Row]) -> list[_Row]:
+    width = len(rows[0].cells)
+    for names in ([cell.lower() for cell in title.cells] for title in titles):
+        for name in _LABEL_COLUMNS:
+            if name in names:
+                place = names.index(name) - len(names)  # from the right, as a row's number may have no title
+                return [
+                    row._replace(label=row.cells[place] if len(row.cells) == width else "") for row in rows
+                ]
+    raise BadInputError(f"--data {path} has {width} columns. Add a header that calls one of them `label`.")
 
 
 def _number(path: Path, rows: list[_Row]) -> tuple[dict[str, int], list[str]]:
@@ -81,9 +95,12 @@ def prepare(path: Path, cache_folder: Path) -> Source | None:
     named = [bool(row.name) for row in itertools.islice(_rows(path), _SAMPLE_LINES)]
     if not any(named[:_MOST_TITLE_LINES]) or sum(named) < 0.75 * (len(named) - named.index(True)):
         return None
-    rows = list(itertools.islice(_rows(path), named.index(True), None))
+    rows = list(_rows(path))
+    titles, rows = rows[: named.index(True)], rows[named.index(True) :]
     while not rows[-1].name:  # such as a total
         rows.pop()
+    if len(rows[0].cells) > 2:
+        rows = _from_column(path, titles, rows)
     for row in rows:
         if not row.label:
             lacking = "label" if row.name else "image's path"

@@ -110,6 +110,7 @@ def _resize_with_pillow(pixels: Any, side: int) -> Any:
 def _resize_with_torch(pixels: Any, side: int) -> Any:
     torch = sys.modules["torch"]
     whole = np.require(pixels, requirements=("C", "W"))
+    whole = whole if min(whole.strides) >= 0 else whole.copy()  # a reversed axis of one counts as contiguous
     image = torch.from_numpy(whole).unsqueeze(0).permute(0, 3, 1, 2)  # with these strides it keeps the layout
     resized = torch._C._nn._upsample_bilinear2d_aa(image, (side, side), False)
     return resized.numpy()[0].transpose(1, 2, 0)

@@ -21,6 +21,10 @@ class Reader:
         """An image file's bytes, or pixels as uint8 (height, width, 1 or RGB); and the label."""
         raise NotImplementedError
 
+    def stored_bytes(self, record: Any) -> float:
+        """What had to be read for it."""
+        return int(record.nbytes) if hasattr(record, "nbytes") else len(record)
+
     def name(self, index: int) -> str:
         return f"{self.source.path}[{index}]"
 

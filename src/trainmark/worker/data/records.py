@@ -20,6 +20,7 @@ _NAMES_FILE = "labels.txt"  # as DIGITS has it: a line for each class
 
 def stamp(files: Sequence[Path]) -> str:
     """Names the index of files that are too large to digest."""
+    files = [*files, *filter(Path.is_file, [files[0].with_name(_NAMES_FILE)])]
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 

@@ -41,7 +41,7 @@ def _label(content: bytes) -> int | None:
 
 def _scan(path: Path) -> Iterator[tuple[str, int, int, int]]:
     """The name, start, length and label of each image. A set with no labels has one class."""
-    images: dict[str, tuple[str, int, int]] = {}
+    images: list[tuple[str, tuple[str, int, int]]] = []
     labels: dict[str, int] = {}
     with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
@@ -50,7 +50,7 @@ def _scan(path: Path) -> Iterator[tuple[str, int, int, int]]:
             if not (member.isfile() and stem):
                 continue
             if pictures.has_ending(name):
-                images.setdefault(f"{place}/{stem}", (member.name, member.offset_data, member.size))
+                images.append((f"{place}/{stem}", (member.name, member.offset_data, member.size)))
             elif ending.lower() in _LABEL_ENDINGS:
                 file.seek(member.offset_data)
                 try:
@@ -62,9 +62,9 @@ def _scan(path: Path) -> Iterator[tuple[str, int, int, int]]:
         file.seek(archive.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no end")
-    if labels and (lacking := images.keys() - labels.keys()):
-        raise BadInputError(f"--data {path}: {images[min(lacking)][0]} has no .cls file, as the others have.")
-    return ((*image, labels.get(key, 0)) for key, image in images.items())
+    if labels and (lacking := [image[0] for key, image in images if key not in labels]):
+        raise BadInputError(f"--data {path}: {lacking[0]} has no .cls file, as the others have.")
+    return ((*image, labels.get(key, 0)) for key, image in images)
 
 
 def _index(files: list[Path], draft: Path) -> None:

@@ -93,8 +93,11 @@ def run_trial(
 
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
-    loop = Loop(workload.step, trainer, feed, peers, workload.period, workload.is_rollout)
     streamed = feed if isinstance(feed, StreamedFeed) else None
+    is_stock = streamed is not None and spec.loader == "stock"
+    loop = Loop(
+        workload.step, trainer, feed, peers, workload.period, workload.is_rollout, has_batch_workers=is_stock
+    )
     counted_bytes = pipeline = None
     if spec.iterations:
         emit("phase", phase="timing")
