@@ -53,10 +53,20 @@ def _open(file: Path, changed_at: int) -> Any:
         raise BadInputError(f"--data {file} is a damaged LMDB ({error}). Copy it again.") from error
 
 
+def _read_through(file: Path) -> None:
+    block = bytearray(2**23)
+    with file.open("rb", buffering=0) as opened:
+        while opened.readinto(block):
+            pass
+
+
 def _index(file: Path, draft: Path) -> None:
     digest, pieces, labels = hashlib.sha256(), [np.empty(0, "S1")], [0]
     sizes: list[int] = []
     with _open(file, file.stat().st_mtime_ns).begin() as reading:
+        pages = reading.stat()
+        if pages["leaf_pages"] > pages["overflow_pages"]:
+            _read_through(file)  # small records lie among the keys, and fetching page by page is far slower
         cursor = reading.cursor().iternext(values=False)
         while some := list(itertools.islice(cursor, _KEYS_AT_ONCE)):
             pieces.append(np.array([key + b"." for key in some]))  # NumPy would drop a key's last zeros
