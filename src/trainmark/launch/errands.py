@@ -5,7 +5,6 @@ import json
 import select
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -23,9 +22,10 @@ def run_errand(
     """Raises StoppedError at a signal, once the task has cleared up."""
     command = [sys.executable, "-m", "trainmark.worker.errand", task, json.dumps(arguments)]
     with contextlib.ExitStack() as ending:
-        log = ending.enter_context(tempfile.TemporaryFile())
         child = ending.enter_context(
-            subprocess.Popen(command, bufsize=0, stdout=subprocess.PIPE, stderr=log, start_new_session=True)
+            subprocess.Popen(
+                command, bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+            )
         )
         ending.callback(child.terminate)
         assert child.stdout

@@ -1,7 +1,6 @@
 """What a data set holds, and the progress of a command that goes through one."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from trainmark.present.document import Document, Items, Table, count, section
 from trainmark.present.formats import View
+from trainmark.present.progress import can_draw
 from trainmark.worker.protocol import Contents
 
 _MOST_ROWS = 12
@@ -21,7 +21,7 @@ _NOUNS = {"images": "image", "text": "token", "pairs": "sentence pair"}
 @contextlib.contextmanager
 def show_progress() -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and otherwise a line now and then."""
-    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+    if can_draw():
         columns = (BarColumn(), MofNCompleteColumn(), "images", TimeRemainingColumn())
         with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task("", total=None)

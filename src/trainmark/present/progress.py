@@ -84,5 +84,9 @@ class LiveProgress(PlainProgress):
             self._live.stop()
 
 
+def can_draw() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
 def make_progress() -> PlainProgress:
-    return LiveProgress() if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" else PlainProgress()
+    return LiveProgress() if can_draw() else PlainProgress()

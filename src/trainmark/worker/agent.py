@@ -24,7 +24,6 @@ import socket
 import sys
 import time
 import traceback
-import warnings
 from typing import Any, NoReturn
 
 from . import processes, tasks
@@ -159,9 +158,7 @@ class Agent:
         self._oom_kills = count_oom_kills()
         for member in members:
             reading, writing = os.pipe()
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle, fork-safe threads
-                pid = os.fork()
+            pid = processes.fork()
             if pid == 0:
                 try:
                     os.close(reading)

@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -20,6 +21,12 @@ def _prctl(option: int, value: int) -> None:
 
 def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle, fork-safe threads
+        return os.fork()
 
 
 def adopt_orphans() -> None:

@@ -15,10 +15,10 @@ import shutil
 import socket
 import subprocess
 import sys
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from . import processes
 from .protocol import SHAPED_ADDRESS, SHAPED_INTERFACE, UnsupportedError
 
 _NEW_MOUNTS, _NEW_USER, _NEW_NETWORK = 0x20000, 0x10000000, 0x40000000
@@ -146,9 +146,7 @@ def make_network(ranks: int, bits_per_second: float) -> tuple[Network, socket.so
     if sys.platform != "linux" or ranks > MOST_RANKS:
         raise UnsupportedError(f"--link-rate needs Linux, and at most {MOST_RANKS} ranks")
     ours, theirs = socket.socketpair()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # of NumPy's idle, fork-safe threads
-        builder = os.fork()
+    builder = processes.fork()
     if builder == 0:
         try:
             socket.send_fds(theirs, [b"ok"], _build(ranks, bits_per_second))

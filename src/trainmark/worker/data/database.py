@@ -114,11 +114,8 @@ class LmdbReader(Reader):
         super().__init__(source, cold)
         self.files, self._error = [source.path], lmdb.Error
         self._database = _open(Path(source.path), os.stat(source.path).st_mtime_ns)
-        self._mean_bytes = float(records.load_facts(source.prepared)["mean_bytes"])
+        self.mean_raw_bytes = float(records.load_facts(source.prepared)["mean_bytes"])
         self._keys = np.asarray(np.load(self.prepared / "keys.npy", mmap_mode="r"))
-
-    def stored_bytes(self, record: Any) -> float:
-        return self._mean_bytes if isinstance(record, np.ndarray) else len(record)
 
     def name(self, index: int) -> str:
         return f"{self.source.path}[{self._keys[index][:-1].decode(errors='backslashreplace')}]"

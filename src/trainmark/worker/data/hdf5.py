@@ -146,13 +146,10 @@ class Hdf5Reader(SpanReader):
         parts = records.load_facts(source.prepared)["parts"]
         opened = {number: _open(self.files[number]) for number in {part[0] for part in parts}}
         self._parts = [(opened[number][name], is_flat) for number, name, _, is_flat, _ in parts]
-        self._mean_bytes = float(
+        self.mean_raw_bytes = float(
             sum(images.id.get_storage_size() for images, _ in self._parts) / source.items
         )
         self._firsts = [0, *itertools.accumulate(part[2] for part in parts)]
-
-    def stored_bytes(self, record: Any) -> float:
-        return self._mean_bytes if isinstance(record, np.ndarray) else len(record)
 
     def name(self, index: int) -> str:
         return Reader.name(self, index)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..protocol import Source
 from . import pagecache
 
@@ -16,6 +18,7 @@ class Reader:
         self.source, self.cold = source, cold
         self.prepared = Path(source.prepared)
         self.files: list[str] = []  # that hold many records each
+        self.mean_raw_bytes: float | None = None  # where pixels are not stored as plain bytes
 
     def read(self, index: int) -> tuple[Any, int]:
         """An image file's bytes, or pixels as uint8 (height, width, 1 or RGB); and the label."""
@@ -23,7 +26,9 @@ class Reader:
 
     def stored_bytes(self, record: Any) -> float:
         """What had to be read for it."""
-        return int(record.nbytes) if hasattr(record, "nbytes") else len(record)
+        if not isinstance(record, np.ndarray):
+            return len(record)
+        return record.nbytes if self.mean_raw_bytes is None else self.mean_raw_bytes
 
     def name(self, index: int) -> str:
         return f"{self.source.path}[{index}]"

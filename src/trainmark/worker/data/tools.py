@@ -57,7 +57,7 @@ def _in_parallel(work: Callable[[int], T], count: int, progress: Progress) -> It
 
 class _Tally:
     def __init__(self, names: Sequence[str]) -> None:
-        self.names, self.bytes, self.skipped = list(names), 0, 0
+        self.names, self.skipped = list(names), 0
         self.labels: collections.Counter[int] = collections.Counter()
         self.shapes: collections.Counter[str] = collections.Counter()
         self.unreadable: dict[str, str] = {}
@@ -67,7 +67,6 @@ class _Tally:
             if isinstance(one, _Image):
                 self.labels[one.label] += 1
                 self.shapes[one.shape] += 1
-                self.bytes += len(one.data)
                 yield one.data, one.ending, one.label
             else:
                 self.skipped += 1
