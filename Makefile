@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 STACKS ?= /var/tmp/trainmark-test-stacks
 SAMPLES ?= ../shared/samples
 
-.PHONY: install run test test-cluster lint check-samples bench
+.PHONY: install install-frameworks run test test-frameworks test-cluster lint check-samples bench
 
 install: $(INSTALLED)
 
@@ -13,18 +13,27 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
+install-frameworks: $(INSTALLED)-frameworks
+
+$(INSTALLED)-frameworks: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --editable '.[dev,jax,tensorflow]'
+	touch $@
+
 run: install
 	$(BIN)/trainmark run --quick
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-test-cluster: install
+test-frameworks: install-frameworks
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m frameworks
+
+test-cluster: install-frameworks
 	tests/cluster/testbed install
 	tests/cluster/install-stacks $(STACKS)
 	TRAINMARK_TEST_STACKS='$(STACKS)' $(BIN)/python -m pytest -m cluster
 
-lint: install
+lint: install-frameworks
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,12 +42,14 @@ lint: install
 check-samples: install
 	TRAINMARK_SAMPLES='$(SAMPLES)' $(BIN)/python -m pytest -m samples
 
-bench: install
+bench: install-frameworks
 	$(BIN)/python benchmarks/loop_overhead.py
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/quick_suite.py
 	$(BIN)/python benchmarks/synthetic.py
 	$(BIN)/python benchmarks/strategies.py
+	$(BIN)/python benchmarks/translation.py
+	$(BIN)/python benchmarks/accuracy.py
 	$(BIN)/python benchmarks/large_sets.py
 	$(BIN)/python -m pip install --quiet nvidia-dali-cuda130
 	$(BIN)/python benchmarks/input_pipelines.py

@@ -10,9 +10,9 @@ from paired import paired_rounds, show
 
 from trainmark.api import SGD, Part, Workload
 from trainmark.worker.frameworks.pytorch.feed import open_feed
-from trainmark.worker.frameworks.pytorch.peers import Alone
 from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer
 from trainmark.worker.loop import Loop
+from trainmark.worker.peers import Alone
 from trainmark.worker.protocol import Seat, Spec
 
 STEPS, ROUNDS = 500, 601

@@ -73,6 +73,9 @@ class Answers:
     def try_strategy(self, path):
         pass
 
+    def why_nowhere(self, name, device):
+        return None
+
     def try_shaping(self):
         pass
 

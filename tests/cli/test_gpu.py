@@ -39,3 +39,10 @@ def test_faults_of_a_gpu_are_caught(tmp_path):
     files = [write_workload(tmp_path, name, changes) for name, changes in faults.items()]
     report = run_json("run", *files, "--size", "tiny", "--quick", "--out", tmp_path / "run", code=1)
     assert [case["status"] for case in report["cases"]] == ["invalid", "oom"]
+
+
+def test_cudnn_can_be_switched_off(tmp_path):
+    report = run_json(
+        "run", "lenet", "--cudnn", "on,off", "--size", "tiny", "--quick", "--out", tmp_path / "run"
+    )
+    assert [case["kernels"] for case in report["cases"]] == ["cuDNN", "bare CUDA"]

@@ -142,3 +142,12 @@ def test_a_folder_that_is_not_shared_or_a_missing_interface_is_refused_before_an
     assert "n1: " in done.stderr
     assert "a file system that the hosts share" in done.stderr
     assert not (folder / "run").exists()
+
+
+@pytest.mark.parametrize("framework", ["jax", "tensorflow"])
+def test_other_frameworks_train_across_hosts(bed, folder, framework):
+    [case] = bed.json("run", "lenet", *TWO, "--framework", framework, "--out", folder / "run")["cases"]
+    distributed = case["evidence"]["distributed"]
+    assert [one["hostname"] for one in distributed["members"]] == ["n2", "n1"]
+    assert distributed["parameters_equal"] is True
+    assert case["transports"] == [{"jax": "Gloo/Socket", "tensorflow": "gRPC/Socket"}[framework]]

@@ -25,6 +25,8 @@ _WORK = (
     "cold",
     "strategy",
     "link_rate",
+    "framework",
+    "cudnn",
 )
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from trainmark.analysis import intervals
 from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.parity import Parity, verdict_for
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case, Value
 from trainmark.plan.order import blocks
@@ -28,6 +29,7 @@ class Comparison:
     paired: bool
     pairs: int
     rounds_to_settle: int | None  # None if it is settled, or if no sensible number would do
+    parity: str | None = None  # along `framework`: "passed" if both compute what PyTorch does
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ def pairs(cases: Sequence[Case]) -> Iterator[tuple[str, Case, Case]]:
                     yield axis, baseline, case
 
 
-def compare_cases(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> list[Comparison]:
+def compare_cases(
+    cases: Sequence[Case], results: Mapping[str, CaseResult], parities: Sequence[Parity] = ()
+) -> list[Comparison]:
     found = []
     for axis, baseline, other in pairs(cases):
         before, after = results[baseline.id], results[other.id]
@@ -107,6 +111,7 @@ def compare_cases(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> l
                     paired=bool(ratio.pairs),
                     pairs=ratio.pairs,
                     rounds_to_settle=rounds_to_settle(ratio.estimate, rounds, margin),
+                    parity=verdict_for([baseline, other], parities) if axis == "framework" else None,
                 )
             )
     return found

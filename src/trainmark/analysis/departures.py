@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from trainmark.analysis.report import is_complete
 from trainmark.analysis.verification import first_failure, verify
 from trainmark.errors import UserError
-from trainmark.plan import cases, digests, selection
+from trainmark.plan import digests, expansion, selection
 from trainmark.plan.cases import Case
 from trainmark.plan.placement import make_node
 from trainmark.plan.plan import Plan, timing
@@ -42,7 +42,7 @@ def _cases(plan: Plan, suite: Suite, setup: Setup) -> Iterator[str]:
         selected = selection.define(
             selection.select(plan, suite), suite, setup.platform.software.classifiers, describe
         )
-        expected = cases.expand(selected, plan, setup.size, setup.device, [node], setup.sources)
+        expected = expansion.expand(selected, plan, setup.size, setup.device, [node], setup.sources)
     except (KeyError, UserError):
         yield "it did not run the plan's workloads on the plan's data"
         return

@@ -50,6 +50,7 @@ def make_group_report(path: str, group: Group, runs: Sequence[Run]) -> Report:
         findings.append(
             Finding("sizes", "The jobs ran at different sizes, which are not compared. Give --size.")
         )
+    parities = [one for report in reports for one in report.parity]
     first = (begun or reports)[0]
     return replace(
         first,
@@ -60,7 +61,8 @@ def make_group_report(path: str, group: Group, runs: Sequence[Run]) -> Report:
         partial_score=reports[0].partial_score,
         scores=scores,
         cases=[results[case.id] for case in cases],
-        comparisons=compare_cases(cases, results),
+        comparisons=compare_cases(cases, results, parities),
+        parity=parities,
         scaling=find_scaling(cases, results),
         findings=[one for index, one in enumerate(findings) if one not in findings[:index]],
         legs=[leg for report in reports for leg in report.legs],

@@ -6,6 +6,7 @@ from trainmark.analysis import findings
 from trainmark.analysis.acceptance import FleetVerdict, judge_fleet
 from trainmark.analysis.comparisons import Comparison, compare_cases
 from trainmark.analysis.findings import Finding
+from trainmark.analysis.parity import Parity, judge
 from trainmark.analysis.results import CaseResult, is_dropped, summarise
 from trainmark.analysis.scaling import Scaling, find_scaling
 from trainmark.analysis.score import Score, ScoreEntry, score_entry
@@ -58,6 +59,7 @@ class Report:
     cases: list[CaseResult] = field(default_factory=list)
     comparisons: list[Comparison] = field(default_factory=list)
     scaling: list[Scaling] = field(default_factory=list)
+    parity: list[Parity] = field(default_factory=list)
     stacks: list[StackSummary] = field(default_factory=list)
     fleet: FleetVerdict | None = None
     earlier_attempts: list[Attempt] = field(default_factory=list)
@@ -71,7 +73,15 @@ class Report:
     @property
     def passed(self) -> bool:
         healthy = not (self.fleet and self.fleet.bad_hosts)
-        return self.complete and healthy and all(case.status == "ok" for case in self.cases)
+        alike = all(one.verdict == "passed" for one in self.parity)
+        reached = not any(case.accuracy and case.accuracy.missed_by for case in self.cases)
+        return (
+            self.complete
+            and healthy
+            and alike
+            and reached
+            and all(case.status == "ok" for case in self.cases)
+        )
 
 
 def is_complete(run: Run) -> bool:
@@ -133,7 +143,8 @@ def make_report(run: Run) -> Report:
     if setup is None:
         return Report(FORMAT, False, *head)
     cases = {case.id: case for case in setup.cases}
-    results = {case.id: summarise(case, setup.device, run.trials[case.id]) for case in setup.cases}
+    target, parities = manifest.plan.target_accuracy, [judge(one) for one in run.parities]
+    results = {case.id: summarise(case, setup.device, run.trials[case.id], target) for case in setup.cases}
     scores = [score_entry(scoring, manifest.suite, cases, results) for scoring in setup.scorings]
     fleet = judge_fleet(run, setup, results, scores) if manifest.plan.each_host else None
     baseline = (scores[0].score, scores[0].partial_score) if scores else (None, None)
@@ -150,7 +161,8 @@ def make_report(run: Run) -> Report:
         partial_score=partial_score,
         scores=scores,
         cases=list(results.values()),
-        comparisons=compare_cases(setup.cases, results),
+        comparisons=compare_cases(setup.cases, results, parities),
+        parity=parities,
         scaling=find_scaling(setup.cases, results),
         stacks=_stacks(setup),
         fleet=fleet,

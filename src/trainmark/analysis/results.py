@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import communication, intervals, losses, pipeline
+from trainmark.analysis import accuracy, communication, intervals, losses, pipeline
+from trainmark.analysis.accuracy import Accuracy
 from trainmark.analysis.communication import Communication
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.losses import Loss
@@ -51,6 +52,9 @@ class CaseResult:
     input: Input | None = None
     communication: Communication | None = None
     losses: list[Loss] = field(default_factory=list)
+    kernels: str | None = None
+    compile_seconds: Estimate | None = None
+    accuracy: Accuracy | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     rounds: list[RoundResult] = field(default_factory=list)
     log: str | None = None  # the folder of the first trial that went wrong
@@ -88,7 +92,7 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
     }
 
 
-def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
+def summarise(case: Case, device: str, trials: Sequence[Trial], target: float | None = None) -> CaseResult:
     bad = next((trial for trial in trials if trial.ending.status != "ok"), None)
     rounds = [
         RoundResult(
@@ -112,11 +116,13 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
             devices=[one.member.device for one in shown.measurements],
             transports=sorted({name for trial in trials for name in trial.ending.transports}),
             threads=shown.measurements[0].threads,
+            kernels=shown.measurements[0].kernels,
             evidence=_evidence(case, device, shown),
         )
     if rates := [one.rate for one in rounds if one.rate is not None]:
         limit = intervals.slow_limit(rates)
         waits = [max(one.window.wait_seconds / one.window.seconds for one in t.measurements) for t in trials]
+        compiling = [max(one.compile_seconds or 0.0 for one in trial.measurements) for trial in trials]
         copies = zip(*(trial.measurements for trial in trials), strict=True) if case.axes.copies > 1 else ()
         fields.update(
             rate=intervals.median(rates),
@@ -127,6 +133,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial]) -> CaseResult:
             input=pipeline.summarise(trials),
             communication=communication.summarise(trials),
             losses=losses.summarise(case, trials),
+            compile_seconds=intervals.median(compiling) if all(compiling) else None,
+            accuracy=accuracy.summarise(trials, target),
         )
     weight = int(case.weight) if float(case.weight).is_integer() else case.weight
     return CaseResult(

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 
 from trainmark.analysis.report import Report
 from trainmark.analysis.score import geometric_mean
-from trainmark.plan.cases import Case, scorings
+from trainmark.plan.cases import Case
+from trainmark.plan.scorings import scorings
 from trainmark.plan.suite import Entry, Suite
 from trainmark.store.records import Run
 

@@ -13,8 +13,10 @@ from trainmark.cli import (
     data,
     doctor,
     history,
+    inspection,
     listing,
     pack,
+    parity,
     reference,
     report,
     run,
@@ -41,6 +43,8 @@ app.command("reference")(reference.reference)
 app.command("check")(check.check)
 app.command("history")(history.history)
 app.command("pack")(pack.pack)
+app.command("parity")(parity.parity)
+app.command("inspect")(inspection.inspect)
 app.add_typer(data.app, name="data")
 
 

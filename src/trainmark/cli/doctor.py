@@ -15,6 +15,7 @@ def doctor(format_name: Format = "text", **options: Any) -> None:
     from trainmark.launch.cluster import find_cluster
     from trainmark.launch.fleet import Fleet
     from trainmark.launch.workshop import temporary_workshop
+    from trainmark.plan.frameworks import FRAMEWORKS
     from trainmark.plan.request import make_plan
     from trainmark.plan.site import load_site
     from trainmark.present.doctor import EXAMINATION
@@ -23,6 +24,7 @@ def doctor(format_name: Format = "text", **options: Any) -> None:
     plan = make_plan(given(options))
     if not options["stack"]:
         plan = plan.model_copy(update={"stack": list(load_site(plan.site).stacks)})
+    plan = plan.model_copy(update={"framework": list(FRAMEWORKS)})
     with temporary_workshop(cluster := find_cluster(plan)) as workshop:
         fleet = Fleet(workshop)
     found = {place: fleet.platforms.get(place) or fleet.unusable[place] for place in workshop.agents}

@@ -85,6 +85,7 @@ def run(
 def _preview(options: dict[str, Any], plan_file: Path | None, format_name: str) -> None:
     from trainmark.launch.cluster import find_cluster
     from trainmark.launch.fleet import Fleet
+    from trainmark.launch.networks import trace_networks
     from trainmark.launch.planning import input_folders, make_setup
     from trainmark.launch.workshop import temporary_workshop
     from trainmark.plan.request import make_plan
@@ -94,5 +95,7 @@ def _preview(options: dict[str, Any], plan_file: Path | None, format_name: str) 
     plan = make_plan(options, plan_file)
     suite = load_suite(plan.suite)
     with temporary_workshop(find_cluster(plan), input_folders(plan, suite)) as workshop:
-        setup = make_setup(plan, suite, Fleet(workshop))
+        setup = make_setup(plan, suite, fleet := Fleet(workshop))
+        fleet.share(setup.sources)
+        trace_networks(fleet, setup, plan, [(case, 1) for case in setup.cases], lambda message: None)
     deliver(PREVIEW.render(make_preview(setup), format_name))

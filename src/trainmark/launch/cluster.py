@@ -1,5 +1,6 @@
 """Where a command runs: its hosts, how to reach them, and until when."""
 
+import itertools
 import os
 import shutil
 import socket
@@ -7,6 +8,8 @@ import sys
 from dataclasses import dataclass
 
 from trainmark.errors import UserError
+from trainmark.plan.cases import Axes
+from trainmark.plan.frameworks import TORCH, family
 from trainmark.plan.hosts import HostEntry
 from trainmark.plan.plan import DEFAULT_TIMEOUT_SECONDS, Plan
 from trainmark.plan.site import Site, Stack, load_site
@@ -22,6 +25,7 @@ _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOC
 class Cluster:
     site: Site
     stacks: dict[str, Stack]
+    frameworks: dict[str, list[str]]  # the libraries that each stack is to run
     hosts: list[HostEntry]
     launcher: str
     interface: str | None
@@ -39,6 +43,11 @@ class Cluster:
     def patience_seconds(self) -> int:
         """How long a host may be silent before it counts as cut off."""
         return int(min(60, max(5, self.timeout_seconds / 2)))
+
+    def home(self, axes: Axes) -> str:
+        """The stack that runs a case. One with no model, such as `loader`, runs in any."""
+        stack = self.site.home(axes.stack, axes.framework)
+        return stack if stack in self.stacks else next(iter(self.stacks))
 
     def deadline(self) -> float | None:
         stated = os.environ.get("TRAINMARK_DEADLINE", "").strip()
@@ -87,9 +96,14 @@ def find_cluster(plan: Plan, *, hosts_are_old: bool = False, here: bool = False)
         raise UserError(
             f"The launcher {launcher} works only inside a job. Use `trainmark submit`, or --launcher ssh."
         )
+    frameworks: dict[str, list[str]] = {}
+    for stack, name in itertools.product(site.choose_stacks(plan.stack), plan.framework or [TORCH]):
+        own = frameworks.setdefault(site.home(stack, name), [])
+        own += [] if family(name) in own else [family(name)]
     return Cluster(
         site=site,
-        stacks=site.choose_stacks(plan.stack),
+        stacks=site.choose_stacks(list(frameworks)),
+        frameworks=frameworks,
         hosts=hosts,
         launcher=launcher,
         interface=plan.interface or site.interface,

@@ -10,13 +10,15 @@ from trainmark.launch import planning
 from trainmark.launch.acceptance import check_hosts
 from trainmark.launch.cluster import Cluster
 from trainmark.launch.fleet import Fleet
+from trainmark.launch.networks import trace_networks
+from trainmark.launch.parity import check_compared
 from trainmark.launch.rounds import Progress, Rounds
 from trainmark.launch.signals import Stop, StoppedError
 from trainmark.launch.workshop import Workshop
 from trainmark.plan.values import GENERATED
 from trainmark.store.folder import RunFolder
 from trainmark.store.legs import OpenLeg
-from trainmark.store.records import Attempt, FirstResult, Run
+from trainmark.store.records import Attempt, FirstResult, Parities, Run
 
 
 def _to_retry(run: Run, leg: int, hosts: Collection[str]) -> Attempt | None:
@@ -35,12 +37,18 @@ def _to_retry(run: Run, leg: int, hosts: Collection[str]) -> Attempt | None:
     return Attempt(leg, cases, bad) if cases else None
 
 
+def _without(run: Run, cases: Collection[str]) -> Run:
+    return dataclasses.replace(
+        run, trials={name: own for name, own in run.trials.items() if name not in cases}
+    )
+
+
 def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, progress: Progress) -> None:
     run, cluster, number = folder.read(), workshop.cluster, leg.record.number
     manifest, setup = run.manifest, run.manifest.setup
     attempt = _to_retry(run, number, cluster.names) if retry else None
     unchecked = manifest.plan.each_host and (not run.checks or attempt is not None)
-    if setup and not (attempt or unchecked or Rounds(run, setup, cluster.names).cases_left):
+    if setup and not (attempt or unchecked or Rounds(run, setup, cluster.names).trials_left):
         return
     deadline = cluster.deadline()
     progress.say(
@@ -58,6 +66,9 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
         fleet.generate(setup.size)
     if not manifest.plan.each_host:
         fleet.check_shared()
+    again = {first.case for first in attempt.cases} if attempt else set()
+    rounds = Rounds(_without(run, again), setup, cluster.names)
+    networks = trace_networks(fleet, setup, manifest.plan, rounds.trials_left, progress.say)
     folder.add(number, fleet.survey())
     if manifest.setup is None:
         folder.write_manifest(dataclasses.replace(manifest, setup=setup))
@@ -67,12 +78,13 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
     if unchecked:
         progress.say("Checking each device's arithmetic, and the links between hosts")
         folder.add(number, check_hosts(fleet, setup, manifest.plan.seed))
-    rounds = Rounds(folder.read() if attempt else run, setup, cluster.names)
+    if not run.parities and (parities := check_compared(fleet, setup, manifest.plan, networks, progress.say)):
+        folder.add(number, Parities(parities))
     progress.say(
-        f"{len(rounds.cases_left)} trials at size {setup.size} on {setup.device_model} ({setup.device}), "
+        f"{len(rounds.trials_left)} trials at size {setup.size} on {setup.device_model} ({setup.device}), "
         f"saved in {folder.path}"
     )
-    rounds.run(fleet, number, deadline, progress)
+    rounds.run(fleet, number, deadline, networks, progress)
 
 
 def continue_run(

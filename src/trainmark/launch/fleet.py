@@ -8,12 +8,13 @@ from trainmark.launch.agents import START_SECONDS
 from trainmark.launch.jobs import Failure
 from trainmark.launch.stacks import NOT_SHARED
 from trainmark.launch.workshop import Place, Workshop
+from trainmark.plan.frameworks import FRAMEWORKS, TORCH, family
 from trainmark.plan.placement import Node, make_node
 from trainmark.plan.values import GENERATED
 from trainmark.store.records import Survey
-from trainmark.system.device import choose_device
+from trainmark.system.device import choose_device, led_by, why_unable
 from trainmark.system.network import NoNetworkError, choose_interfaces
-from trainmark.worker.facts import Platform
+from trainmark.worker.facts import Framework, Platform
 from trainmark.worker.protocol import Description, Nothing, Source
 
 _DATA_SECONDS = 6 * 3600.0
@@ -21,7 +22,7 @@ _DATA_SECONDS = 6 * 3600.0
 
 class Fleet:
     def __init__(self, workshop: Workshop) -> None:
-        self.workshop = workshop
+        self.workshop, asked = workshop, workshop.cluster.frameworks
         self.platforms: dict[Place, Platform] = {}
         self.unusable: dict[Place, str] = {}
         self.sources: dict[Place, dict[str, Source]] = {place: {} for place in workshop.agents}
@@ -33,6 +34,33 @@ class Fleet:
                 self._give_up(place, answer.reason)
             else:
                 self.platforms[place] = answer
+        for name in dict.fromkeys(family(name) for name in FRAMEWORKS if name != TORCH):
+            self._look_for(name, [place for place in self.platforms if name in asked[place[0]]])
+        for place, platform in self.platforms.items():
+            self.platforms[place] = led_by(platform, asked[place[0]])
+
+    def _look_for(self, name: str, places: list[Place]) -> None:
+        arguments = {
+            place: {"name": name} for place in places if self.platforms[place].software.packages[name]
+        }
+        answers = self.workshop.ask_each(Framework, "probe_framework", arguments, START_SECONDS, fresh=True)
+        for place in places:
+            answer = answers.get(place, Framework(error=f"the package {name} is missing"))
+            found = Framework(error=answer.reason) if isinstance(answer, Failure) else answer
+            self.platforms[place].software.frameworks[name] = found
+
+    def why_no_framework(self, place: Place, name: str, device: str) -> str | None:
+        return why_unable(self.platforms[place], family(name), device)
+
+    def why_nowhere(self, name: str, device: str) -> str | None:
+        """None if the framework works in any of the places that are to run it."""
+        asked = self.workshop.cluster.frameworks
+        reasons = [
+            self.why_no_framework(place, name, device) if place in self.platforms else self.unusable[place]
+            for place in self.workshop.agents
+            if family(name) in asked[place[0]]
+        ]
+        return reasons[0] if all(reasons) else None
 
     def _give_up(self, place: Place, reason: str) -> None:
         label = self.workshop.agents[place].label
@@ -50,6 +78,12 @@ class Fleet:
                 return place
         raise UserError(f"{next(iter(self.unusable.values()))}.")
 
+    @property
+    def with_torch(self) -> Place:
+        """Where a user's own files are loaded."""
+        has_it = not self.platforms[self.first].software.frameworks[TORCH].error
+        return self.first if has_it else self.workshop.own
+
     def settle_device(self, asked: str) -> str:
         """One kind of device for the whole run. A stack or a host that lacks it becomes unusable."""
         chosen: dict[Place, str] = {}
@@ -65,9 +99,7 @@ class Fleet:
             raise UserError(" ".join(list(dict.fromkeys(reasons))[:3]))
         for place in self.platforms:
             if chosen.get(place) != device:
-                self._give_up(
-                    place, str(refusals.get(place) or f"PyTorch finds no {device} device").rstrip(".")
-                )
+                self._give_up(place, str(refusals.get(place) or f"it finds no {device} device").rstrip("."))
         return device
 
     def check_shared(self) -> None:
@@ -92,16 +124,16 @@ class Fleet:
 
     def describe(self, path: str) -> Description:
         return self.workshop.ask(
-            Description, "describe", self.first, START_SECONDS, f"Loading {path}", definition=path
+            Description, "describe", self.with_torch, START_SECONDS, f"Loading {path}", definition=path
         )
 
     def try_strategy(self, path: str) -> None:
         self.workshop.ask(
-            Nothing, "try_strategy", self.first, START_SECONDS, f"Loading {path}", definition=path
+            Nothing, "try_strategy", self.with_torch, START_SECONDS, f"Loading {path}", definition=path
         )
 
     def try_shaping(self) -> None:
-        answer = self.workshop.ask_each(Nothing, "try_shaping", {self.first: {}}, START_SECONDS)[self.first]
+        answer = self.workshop.ask_one(Nothing, "try_shaping", self.first, {}, START_SECONDS)
         if isinstance(answer, Failure):
             raise UserError(f"{answer.reason}.")
 

@@ -45,6 +45,7 @@ class Process:
     arguments: dict[str, Any]
     log: Path
     environment: dict[str, str] = field(default_factory=dict)
+    fresh: bool = False  # it is no fork, and so has not imported PyTorch
     phase: str = "starting"
     result: Any = None
     ended: bool = False
@@ -92,6 +93,7 @@ class Job:
                     "arguments": {**one.arguments, **meeting},
                     "log": str(one.log),
                     "environment": one.environment,
+                    "fresh": one.fresh,
                 }
             )
         for agent, own in members.items():

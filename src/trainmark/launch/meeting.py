@@ -9,6 +9,7 @@ from typing import Any
 
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import Job, Meeting, Process
+from trainmark.plan.frameworks import TORCH
 from trainmark.system.network import choose_interfaces
 from trainmark.worker.protocol import SHAPED_ADDRESS, SHAPED_INTERFACE, Seat, Spec
 
@@ -73,10 +74,9 @@ def make_job(
             level = fleet.platforms[stack, seat.host].host.environment.get("NCCL_DEBUG", "").upper()
             environment.update({} if level in ("INFO", "TRACE") else {"NCCL_DEBUG": "INFO"})
         arguments = {"spec": dataclasses.asdict(spec), "seat": dataclasses.asdict(seat)}
+        agent = fleet.workshop.agents[stack, seat.host]
         processes.append(
-            Process(
-                fleet.workshop.agents[stack, seat.host], task, arguments, log_of(seat.process), environment
-            )
+            Process(agent, task, arguments, log_of(seat.process), environment, spec.framework != TORCH)
         )
     return Job(processes, spec.timeout_seconds, meeting if len(seats) > 1 else None, on_event)
 

@@ -1,14 +1,17 @@
 """Fits a plan to the hosts at hand, or checks that these hosts may continue a run."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from trainmark.errors import UserError
 from trainmark.launch.fleet import Fleet
-from trainmark.plan import cases, placement, selection
+from trainmark.plan import catalog, expansion, placement, selection
+from trainmark.plan.cases import Case
+from trainmark.plan.frameworks import TORCH
 from trainmark.plan.plan import Plan, timing
+from trainmark.plan.scorings import scorings
 from trainmark.plan.suite import Suite
-from trainmark.plan.values import DataPath
+from trainmark.plan.values import SYNTHETIC, DataPath
 from trainmark.store.records import Run, Setup
 from trainmark.system import differences
 from trainmark.system.device import default_size, device_model
@@ -25,9 +28,28 @@ def _strategy_files(plan: Plan) -> list[str]:
     return list(dict.fromkeys(one.definition for one in plan.strategy if is_file_name(one.definition)))
 
 
-def _check_shaping(plan: Plan, fleet: Fleet) -> None:
-    if any(link.bits_per_second for link in plan.link_rate):
+def _check_means(plan: Plan, fleet: Fleet, device: str) -> None:
+    """Refuses what no case of the run could do."""
+    if plan.shapes_links:
         fleet.try_shaping()
+    if "off" in plan.cudnn and device != "cuda":
+        raise UserError(f"--cudnn off is for GPUs, and this run's device is {device}. Leave it out.")
+    for name in plan.framework:
+        if why := fleet.why_nowhere(name, device):
+            raise UserError(f"--framework {name}: {why}.")
+
+
+def _check_accuracy(found: Sequence[Case]) -> None:
+    for case in found:
+        definition = case.definition
+        if not (definition.classifies or (definition.digest and definition.reads == "images")):
+            raise UserError(
+                f"{case.workload} is no classifier of images, so it has no accuracy. Name one, such as lenet."
+            )
+        if not case.source or case.axes.data == SYNTHETIC:
+            raise UserError(
+                f"An accuracy needs labelled images for {case.workload} to learn. Give --data PATH."
+            )
 
 
 def input_folders(plan: Plan, suite: Suite) -> list[Path]:
@@ -61,12 +83,14 @@ def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
     for (stack, _), platform in fleet.usable.items():
         stacks.setdefault(stack, platform)
     classifiers = sorted({name for platform in stacks.values() for name in platform.software.classifiers})
+    if set(plan.framework) - {TORCH}:  # the driver's own stack will build them
+        classifiers = classifiers or catalog.known_classifiers()
     selected = selection.define(selection.select(plan, suite), suite, classifiers, fleet.describe)
     for path in _strategy_files(plan):
         fleet.try_strategy(path)
-    _check_shaping(plan, fleet)
+    _check_means(plan, fleet, device)
     sources = _prepare(fleet, _data_paths(plan, suite))
-    found = cases.expand(
+    found = expansion.expand(
         selected, plan, size, device, fleet.nodes(fleet.first[0], device, plan.ranks_per_node), sources
     )
     if (plan.cold and not any(case.axes.cold for case in found)) or (
@@ -76,6 +100,8 @@ def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
             f"--{'cold' if plan.cold else 'loader'} is for images that are read from files, "
             "and none of these cases reads any. Give --data."
         )
+    if plan.tests_accuracy:
+        _check_accuracy(found)
     used = {case.source for case in found}
     return Setup(
         size=size,
@@ -85,7 +111,7 @@ def make_setup(plan: Plan, suite: Suite, fleet: Fleet) -> Setup:
         stacks=stacks,
         sources={name: source for name, source in sources.items() if name in used},
         cases=found,
-        scorings=cases.scorings(plan, found),
+        scorings=scorings(plan, found),
     )
 
 
@@ -118,11 +144,12 @@ def check_resumable(run: Run, setup: Setup, fleet: Fleet, afresh: Collection[str
     changes = list(_platform_changes(run, setup, fleet, afresh))[:5]
     if not run.manifest.plan.each_host:
         fleet.check_shared()
+        home = fleet.workshop.cluster.home
         ran = [case for case in setup.cases if any(t.measurements for t in run.trials[case.id])]
-        lost = {case.axes.stack for case in ran} - {stack for stack, _ in fleet.usable}
+        lost = {home(case.axes) for case in ran} - {stack for stack, _ in fleet.usable}
         changes += [next(why for (name, _), why in fleet.unusable.items() if name == stack) for stack in lost]
         for case in setup.cases:
-            nodes = fleet.nodes(case.axes.stack, setup.device, run.manifest.plan.ranks_per_node)
+            nodes = fleet.nodes(home(case.axes), setup.device, run.manifest.plan.ranks_per_node)
             if case.processes <= case.widest and (
                 why := placement.why_not(case.processes, nodes, setup.device)
             ):
@@ -134,7 +161,7 @@ def check_resumable(run: Run, setup: Setup, fleet: Fleet, afresh: Collection[str
     files.update(
         {case.strategy.definition: case.strategy_digest for case in setup.cases if case.strategy_digest}
     )
-    _check_shaping(run.manifest.plan, fleet)
+    _check_means(run.manifest.plan, fleet, setup.device)
     changes += [
         f"{path} has changed" for path, digest in files.items() if selection.file_digest(path) != digest
     ]

@@ -7,6 +7,7 @@ from typing import Protocol
 from trainmark.analysis.results import is_dropped
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import drive
+from trainmark.launch.networks import Networks
 from trainmark.launch.signals import StoppedError
 from trainmark.launch.trials import RunningTrial
 from trainmark.plan import order
@@ -35,6 +36,7 @@ class Rounds:
             for case in setup.cases
         }
         self._done = sum(map(len, self._endings.values()))
+        self._networks: Networks = {}
         reachable = {None, *hosts}
         self._queue = [
             (
@@ -51,8 +53,8 @@ class Rounds:
         self._drop({case.id for case in setup.cases if self._is_dropped(case)})
 
     @property
-    def cases_left(self) -> list[Case]:
-        return [case for _, together in self._queue for case in together]
+    def trials_left(self) -> list[tuple[Case, int]]:
+        return [(case, number) for number, together in self._queue for case in together]
 
     def _is_dropped(self, case: Case) -> bool:
         return is_dropped([ending.status for _, ending in sorted(self._endings[case.id].items())])
@@ -72,12 +74,15 @@ class Rounds:
         self, number: int, together: Sequence[Case], fleet: Fleet, leg: int, progress: Progress
     ) -> None:
         setup = self._setup
-        nodes = fleet.nodes(together[0].axes.stack, setup.device, self._plan.ranks_per_node)
+        nodes = fleet.nodes(
+            fleet.workshop.cluster.home(together[0].axes), setup.device, self._plan.ranks_per_node
+        )
         by_name = {node.name: node for node in nodes}
         running = []
         for case in together:
             own = [by_name[case.axes.host]] if case.axes.host else nodes[:1] if case.on_one_host else nodes
-            running.append(RunningTrial(case, number, setup, self._plan.seed, fleet, own))
+            network = self._networks.get((case.id, number))
+            running.append(RunningTrial(case, number, setup, self._plan, fleet, own, network))
 
         def finish(trial: RunningTrial) -> None:
             ending, rate = trial.finish(leg)
@@ -94,7 +99,10 @@ class Rounds:
             if number not in self._endings[trial.case.id]:
                 finish(trial)
 
-    def run(self, fleet: Fleet, leg: int, deadline: float | None, progress: Progress) -> None:
+    def run(
+        self, fleet: Fleet, leg: int, deadline: float | None, networks: Networks, progress: Progress
+    ) -> None:
+        self._networks = networks
         while self._queue:
             fleet.workshop.tick()
             number, together = self._queue[0]
@@ -108,7 +116,7 @@ class Rounds:
             label = (
                 together[0].id if len(together) == 1 else f"{together[0].workload} on {len(together)} hosts"
             )
-            progress.begin(label, number, self._done, self._done + len(self.cases_left), seconds_left)
+            progress.begin(label, number, self._done, self._done + len(self.trials_left), seconds_left)
             self._run_together(number, together, fleet, leg, progress)
             del self._queue[0]
             if dropped := {case.id for case in together if self._is_dropped(case)}:

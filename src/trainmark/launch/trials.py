@@ -1,6 +1,8 @@
 """One trial: from a case to a job, and from the job's end to a recorded ending."""
 
+import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from trainmark.analysis.results import trial_rate
 from trainmark.analysis.verification import first_failure, verify
@@ -9,7 +11,9 @@ from trainmark.launch.jobs import Failure, Job
 from trainmark.launch.meeting import make_job, nccl_transports
 from trainmark.plan import placement
 from trainmark.plan.cases import Case
+from trainmark.plan.frameworks import TORCH
 from trainmark.plan.placement import Node
+from trainmark.plan.plan import Plan
 from trainmark.plan.values import SYNTHETIC
 from trainmark.store import legs, records
 from trainmark.store.records import Ending, Setup
@@ -35,6 +39,9 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
         strategy_megabytes=case.strategy.megabytes,
         link_bits_per_second=case.link_bits_per_second,
         tuning=axes.tuning,
+        framework=axes.framework,
+        cudnn=axes.cudnn == "on",
+        resizes_with_pillow="framework" in case.varied,
         iterations=timing.iterations,
         seed=seed,
         data=data,
@@ -49,29 +56,56 @@ def make_spec(case: Case, setup: Setup, seed: int, data: Source | None) -> Spec:
     )
 
 
+def plan_spec(case: Case, round_number: int, setup: Setup, plan: Plan, data: Source | None) -> Spec:
+    """On the way to an accuracy, each round has a seed of its own."""
+    seed = plan.seed + (round_number - 1 if plan.tests_accuracy else 0)
+    spec = make_spec(case, setup, seed, data)
+    return dataclasses.replace(spec, epochs=plan.epochs, target_accuracy=plan.target_accuracy)
+
+
+def keeps_weights(case: Case, round_number: int, plan: Plan) -> bool:
+    return plan.keep_weights and round_number == 1 and case.definition.trains
+
+
 class RunningTrial:
     def __init__(
-        self, case: Case, round_number: int, setup: Setup, seed: int, fleet: Fleet, nodes: Sequence[Node]
+        self,
+        case: Case,
+        round_number: int,
+        setup: Setup,
+        plan: Plan,
+        fleet: Fleet,
+        nodes: Sequence[Node],
+        network: Path | Failure | None,
     ) -> None:
         self.case, self._device = case, setup.device
         self._folder = TrialFolder(fleet.workshop.folder, case, round_number)
         self._started = legs.now()
         self._refusal: Failure | None = None
         self.job: Job | None = None
-        stack = case.axes.stack
+        stack, framework = fleet.workshop.cluster.home(case.axes), case.axes.framework
 
         def spec_on(host: str) -> Spec:
-            return make_spec(
-                case, setup, seed, fleet.sources[stack, host].get(case.source) if case.source else None
+            data = fleet.sources[stack, host].get(case.source) if case.source else None
+            return dataclasses.replace(
+                plan_spec(case, round_number, setup, plan, data),
+                network=str(network) if isinstance(network, Path) else None,
+                keeps=str(self._folder.model) if keeps_weights(case, round_number, plan) else None,
             )
 
         self._folder.begin(spec_on(nodes[0].name))
         seats = placement.place(case.processes, case.widest, nodes, setup.device)
-        if why := placement.why_not(case.processes, nodes, setup.device):
+        if case.unsupported:
+            self._refusal = Failure("unsupported", case.unsupported)
+        elif isinstance(network, Failure) and framework != TORCH:
+            self._refusal = network
+        elif why := placement.why_not(case.processes, nodes, setup.device):
             hint = "; --link-rate keeps all ranks on one host" if case.link_bits_per_second else ""
             self._refusal = Failure("unsupported", why + hint)
         elif why := next(filter(None, (fleet.unusable.get((stack, seat.host)) for seat in seats)), None):
             self._refusal = Failure("failed", why)
+        elif why := fleet.why_no_framework((stack, seats[0].host), framework, setup.device):
+            self._refusal = Failure("unsupported", why)
         else:
             try:
                 self.job = make_job(

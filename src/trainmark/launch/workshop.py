@@ -1,8 +1,10 @@
 """The agents of one command, one for each stack on each host, and questions that only they can answer."""
 
 import contextlib
+import functools
 import os
 import resource
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +18,7 @@ from trainmark.launch.cluster import Cluster
 from trainmark.launch.jobs import Failure, Job, Process, drive
 from trainmark.launch.launchers import LAUNCHERS
 from trainmark.plan.cases import slug
-from trainmark.plan.site import DEFAULT_STACK
+from trainmark.plan.site import DEFAULT_STACK, Stack
 from trainmark.store import records
 from trainmark.store.folder import copy_worker
 
@@ -55,12 +57,29 @@ class Workshop:
         """`folder` holds `code` and `logs`. `tick` is called while waiting, and may raise to stop."""
         self.folder, self.cluster, self._tick = folder, cluster, tick
         self.paths = stacks.Paths(folder, cache_folder(cluster.site.cache, folder / "cache"), inputs)
+        self.scratch = folder / "scratch"  # for what all hosts must see, and no later start needs
         self._token = folder / "logs" / f".{uuid.uuid4().hex}"
         self._token.touch()
         self.agents = {
             (stack, host): self._make_agent(stack, host) for stack in cluster.stacks for host in cluster.names
         }
         _allow_many_pipes(len(self.agents))
+        self._all_agents = dict(self.agents)
+
+    @functools.cached_property
+    def own(self) -> Place:
+        """The driver's own stack, on its own host. It traces networks for the other frameworks."""
+        place, stack = (DEFAULT_STACK, self.cluster.names[0]), self.cluster.stacks.get(DEFAULT_STACK)
+        if not (self.cluster.launcher == "local" and stack and stack.is_drivers_own):
+            place, start = ("driver's own", "driver"), self._start_here(Stack())
+            self._all_agents[place] = Agent(
+                "", "the driver's own stack", start, self.log(place, "agent"), None
+            )
+        return place
+
+    def _start_here(self, stack: Stack) -> Start:
+        environment = {**self.cluster.start_up, **os.environ, **stack.environment}
+        return Start([self.cluster.python, "-u", str(self.paths.agent)], environment)
 
     def log(self, place: Place, name: str) -> Path:
         return self.folder / "logs" / f"{slug(place[0])}-{slug(place[1])}-{name}.log"
@@ -69,8 +88,7 @@ class Workshop:
         cluster, stack = self.cluster, self.cluster.stacks[name]
         is_local = cluster.launcher == "local"
         if is_local and stack.is_drivers_own:
-            environment = {**cluster.start_up, **os.environ, **stack.environment}
-            start = Start([cluster.python, "-u", str(self.paths.agent)], environment)
+            start = self._start_here(stack)
         else:
             launch = LAUNCHERS[cluster.launcher](
                 host, cluster.site.launcher_options, cluster.patience_seconds
@@ -98,16 +116,24 @@ class Workshop:
         self._tick()
 
     def close(self) -> None:
-        close_all(list(self.agents.values()))
+        close_all(list(self._all_agents.values()))
+        shutil.rmtree(self.scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._token.unlink()
 
     def ask_each(
-        self, kind: type[T], task: str, arguments: Mapping[Place, dict[str, Any]], seconds: float
+        self,
+        kind: type[T],
+        task: str,
+        arguments: Mapping[Place, dict[str, Any]],
+        seconds: float,
+        fresh: bool = False,
     ) -> dict[Place, T | Failure]:
         """Runs a task at all of these places at once."""
         jobs = {
-            place: Job([Process(self.agents[place], task, own, self.log(place, task))], seconds)
+            place: Job(
+                [Process(self._all_agents[place], task, own, self.log(place, task), fresh=fresh)], seconds
+            )
             for place, own in arguments.items()
         }
         drive(list(jobs.values()), self.tick)
@@ -116,8 +142,19 @@ class Workshop:
             place: job.failure or records.parse(kind, job.processes[0].result) for place, job in jobs.items()
         }
 
+    def ask_one(
+        self,
+        kind: type[T],
+        task: str,
+        place: Place,
+        arguments: dict[str, Any],
+        seconds: float,
+        fresh: bool = False,
+    ) -> T | Failure:
+        return self.ask_each(kind, task, {place: arguments}, seconds, fresh)[place]
+
     def ask(self, kind: type[T], task: str, place: Place, seconds: float, doing: str, **arguments: Any) -> T:
-        answer = self.ask_each(kind, task, {place: arguments}, seconds)[place]
+        answer = self.ask_one(kind, task, place, arguments, seconds)
         if isinstance(answer, Failure):
             raise UserError(
                 answer.reason if answer.status == "bad input" else f"{doing} failed: {answer.reason}."

@@ -21,6 +21,7 @@ class Definition(BaseModel):
     reads: str | None = None
     generates: bool = False  # with no --data it reads generated JPEG files
     trains: bool = True
+    classifies: bool = False  # it has an accuracy, and is known to run in JAX and TensorFlow
     has_perplexity: bool = False  # its loss is a cross entropy over words
     scales: bool = False  # it runs on 1, 2, 4, ... ranks unless told otherwise
     digest: str | None = None  # of a user's file
@@ -33,6 +34,7 @@ CLASSIFIER = Definition(
     unit="images",
     batch={"full": 64, "small": 8, "tiny": 2},
     reads="images",
+    classifies=True,
 )
 
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from trainmark.errors import UserError
-from trainmark.plan import cases, catalog, order, selection
+from trainmark.plan import catalog, expansion, order, selection
+from trainmark.plan.cases import slug
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan, timing
 from trainmark.plan.site import JobOptions, format_time
@@ -38,7 +39,7 @@ def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float
     }
     nodes = [Node("", devices or _CPU_CORES)]
     for one in selection.define(entries, suite, catalog.known_classifiers(), lambda path: Description()):
-        found = cases.expand(
+        found = expansion.expand(
             [one], plan.model_copy(update={"data": []}), size, "cuda" if devices else "cpu", nodes, {}
         )
         count += len(found) * (len(plan.data) if plan.data and one.definition.reads else 1)
@@ -73,7 +74,7 @@ def divide(plan: Plan, suite: Suite, job: JobOptions, split: bool) -> list[Piece
         for nodes, own in _by_nodes(plan, job, split).items():
             trials, seconds = _estimate(own, suite, job.gpus_per_node)
             time = job.time or format_time(300 * math.ceil(1.5 * seconds / 300 + 1))
-            name = "-".join([*map(cases.slug, partition), f"{nodes}n"])
+            name = "-".join([*map(slug, partition), f"{nodes}n"])
             options = job.model_copy(update={"nodes": nodes, "time": time, "partition": partition})
             pieces.append(Piece(name, own, options, trials, seconds))
     return pieces

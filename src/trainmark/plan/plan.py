@@ -1,6 +1,7 @@
 """What the user asked for: the options of `run`, from the command line or a plan file."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -14,6 +15,7 @@ from trainmark.plan.values import (
     Count,
     Data,
     FilePath,
+    FrameworkName,
     Launcher,
     Meeting,
     Precision,
@@ -25,6 +27,7 @@ from trainmark.worker.protocol import ACCELERATORS
 
 DEFAULT_ROUNDS = 9
 DEFAULT_TIMEOUT_SECONDS = 600.0
+_TRAINING_TIMEOUT_SECONDS = 7 * 86_400.0
 
 T = TypeVar("T")
 
@@ -35,6 +38,21 @@ def _distinct(values: list[T]) -> list[T]:
 
 def _rocm_is_cuda(value: Any) -> Any:
     return "cuda" if str(value).strip().lower() == "rocm" else value
+
+
+def _switch(value: Any) -> Any:
+    return {"true": "on", "false": "off"}.get(str(value).strip().lower(), value)
+
+
+def _share(value: Any) -> Any:
+    percent = re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", str(value), re.ASCII)
+    return float(f"{percent[1]}e-2") if percent else value
+
+
+def _below_one(share: float) -> float:
+    if not 0 < share <= 1:
+        raise ValueError(f"{share:g} is not a share of the images. Write it like 0.88 or 88%.")
+    return share
 
 
 Axis = Annotated[list[T], BeforeValidator(files.split_commas), AfterValidator(_distinct)]
@@ -86,6 +104,13 @@ class Plan(files.Table):
     loader: Axis[Annotated[str, files.one_of(("fast", "stock", "gpu"))]] = []
     cold: bool = False
     stack: Axis[Annotated[str, AfterValidator(str.lower)]] = []
+    framework: Axis[FrameworkName] = []
+    cudnn: Axis[Annotated[str, files.one_of(("on", "off")), BeforeValidator(_switch)]] = []
+    epochs: Annotated[files.Number, Field(ge=0.25, le=10_000)] | None = None
+    target_accuracy: Annotated[files.Number, BeforeValidator(_share), AfterValidator(_below_one)] | None = (
+        None
+    )
+    keep_weights: bool = False
     global_batch: Count | None = None
     ranks_per_node: Count | None = None
     each_host: bool = False
@@ -105,6 +130,14 @@ class Plan(files.Table):
     launcher: Launcher | None = None
     interface: Word | None = None
     rendezvous: Meeting | None = None
+
+    @property
+    def tests_accuracy(self) -> bool:
+        return bool(self.epochs or self.target_accuracy)
+
+    @property
+    def shapes_links(self) -> bool:
+        return any(link.bits_per_second for link in self.link_rate)
 
     @field_validator("suite")
     @classmethod
@@ -145,14 +178,22 @@ def timing(plan: Plan, size: str) -> Timing:
     if plan.quick:
         window, warmup_steps, warmup_seconds = min(window, 1.0), 2, min(warmup_seconds, 0.3)
     window = plan.seconds or window
+    usual_timeout = _TRAINING_TIMEOUT_SECONDS if plan.tests_accuracy else DEFAULT_TIMEOUT_SECONDS
     return Timing(
         rounds=plan.rounds or (1 if plan.quick else DEFAULT_ROUNDS),
         window_seconds=window,
         steps=plan.steps,
         warmup_steps=warmup_steps,
         warmup_seconds=warmup_seconds,
-        timeout_seconds=plan.timeout or max(DEFAULT_TIMEOUT_SECONDS, 3 * window),
+        timeout_seconds=plan.timeout or max(usual_timeout, 3 * window),
     )
+
+
+class Looking(files.Table):
+    """The options of `inspect`."""
+
+    index: Annotated[files.Integer, Field(ge=0)] = 0
+    top: Count = 5
 
 
 class Prices(files.Table):

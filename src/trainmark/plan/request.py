@@ -41,8 +41,12 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
                 f"--strategy {strategy.name} does not exist (looked for {strategy.definition}). "
                 "Check the path."
             )
-    if any(link.bits_per_second for link in plan.link_rate) and max(plan.ranks, default=1) == 1:
+    if plan.shapes_links and max(plan.ranks, default=1) == 1:
         raise UserError("--link-rate shapes the links between ranks, and one rank has none. Add --ranks 2.")
+    if plan.tests_accuracy and {"seconds", "steps"} & layers[-1].model_fields_set:
+        raise UserError("A run to an accuracy is as long as its epochs. Leave out --seconds and --steps.")
+    if plan.tests_accuracy and (plan.copies or 1) > 1:
+        raise UserError("A run to an accuracy trains one model. Use --ranks instead of --copies.")
     for data in plan.data:
         if data.path and not os.path.exists(data.path):
             raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")

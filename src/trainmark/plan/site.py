@@ -10,9 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 
 from trainmark.errors import UserError, suggest
 from trainmark.plan import files
+from trainmark.plan.frameworks import family
 from trainmark.plan.hosts import Hosts
 from trainmark.plan.plan import Axis, Plan
-from trainmark.plan.values import Count, FilePath, Launcher, Line, Meeting, Word
+from trainmark.plan.values import Count, FilePath, FrameworkName, Launcher, Line, Meeting, Word
 
 DEFAULT_STACK = "default"
 SCHEDULERS = ("slurm", "oar", "pbs")
@@ -117,6 +118,20 @@ class Site(files.Table):
     job: JobOptions = Field(default_factory=JobOptions)
     defaults: Plan = Field(default_factory=Plan)
     stacks: Annotated[dict[str, Stack], BeforeValidator(files.lower_keys)] = {}
+    # Where the default stack finds a framework that is installed apart.
+    frameworks: dict[FrameworkName, Annotated[str, AfterValidator(str.lower)]] = {}
+
+    @model_validator(mode="after")
+    def _homes_exist(self) -> "Site":
+        for framework, name in self.frameworks.items():
+            if name not in (DEFAULT_STACK, *self.stacks):
+                raise ValueError(f"[frameworks] gives {framework} the stack '{name}'. Add [stacks.{name}].")
+        return self
+
+    def home(self, stack: str, framework: str) -> str:
+        """The stack whose processes run a case."""
+        own = self.frameworks.get(framework) or self.frameworks.get(family(framework))
+        return own if own and stack == DEFAULT_STACK else stack
 
     def choose_stacks(self, names: list[str]) -> dict[str, Stack]:
         known = {DEFAULT_STACK: Stack(), **self.stacks}

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from trainmark.plan.files import Integer, absolute, one_of
+from trainmark.plan.frameworks import ALIASES, FRAMEWORKS
 from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 GENERATED, SYNTHETIC = "generated", "synthetic"
@@ -55,5 +56,8 @@ Launcher = Annotated[str, one_of(("local", "ssh", "srun", "mpirun", "oarsh"))]
 Count = Annotated[Integer, Field(ge=1, le=2**31)]
 Size = Annotated[str, one_of(SIZES)]
 Precision = Annotated[str, one_of(PRECISIONS)]
+FrameworkName = Annotated[
+    str, one_of(tuple(FRAMEWORKS)), BeforeValidator(lambda name: ALIASES.get(str(name).strip().lower(), name))
+]
 Data = Annotated[DataPath, BeforeValidator(_data)]
 WorkloadName = Annotated[str, AfterValidator(_workload)]

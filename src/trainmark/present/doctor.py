@@ -1,7 +1,9 @@
 """A platform and what would go wrong on it."""
 
+from trainmark.plan.frameworks import LIMITS, TORCH
 from trainmark.present.document import Document, Items, Table, section
 from trainmark.present.formats import View
+from trainmark.system.device import why_unable
 from trainmark.system.examination import Examination, Examined
 from trainmark.worker.facts import Platform
 
@@ -49,19 +51,26 @@ def _stack(platform: Platform) -> list[list[object]]:
         ]
         works = f"{len(backend.devices)} x {models}; kernels: {backend.kernels}; {', '.join(usable)}"
         rows.append([f"device {kind}", backend.error or works])
+    for name in software.frameworks:
+        devices = ", ".join(kind for kind, one in software.frameworks[name].backends.items() if one.devices)
+        works = f"works on {devices}" + (
+            "" if name == TORCH else f"; it cannot run {', '.join(LIMITS.values())}"
+        )
+        rows.append([f"framework {name}", why_unable(platform, name, None) or works])
     return rows + [[name, value] for name, value in platform.host.environment.items()]
 
 
 def _place(place: Examined) -> list[object]:
     cells: list[object] = [place.stack, place.host, "works" if place.works else "fails"]
     if place.platform is None:
-        return [*cells, *["-"] * 4]
+        return [*cells, *["-"] * 5]
     software = place.platform.software
     devices = ", ".join(f"{len(one.devices)} {kind}" for kind, one in software.backends.items())
     return [
         *cells,
         software.python,
         software.packages.get("torch") or "-",
+        ", ".join(name for name, one in software.frameworks.items() if not one.error) or "-",
         place.platform.host.usable_cores,
         devices,
     ]
@@ -71,7 +80,7 @@ def _tables(examination: Examination) -> dict[str, Table]:
     platform = examination.platform
     if len(examination.places) == 1 and platform:
         return {"Machine": Table(["", ""], _machine(platform)), "Stack": Table(["", ""], _stack(platform))}
-    header = ["stack", "host", "state", "Python", "PyTorch", ">cores", "devices"]
+    header = ["stack", "host", "state", "Python", "PyTorch", "frameworks", ">cores", "devices"]
     return {"Stacks on hosts": Table(header, [_place(place) for place in examination.places])}
 
 

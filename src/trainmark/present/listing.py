@@ -1,14 +1,17 @@
 """The workloads that there are, and the cases that a run would have."""
 
+import sys
 from dataclasses import dataclass
 
 from trainmark.analysis.report import SuiteName
 from trainmark.plan import catalog, order
 from trainmark.plan.cases import Axes
+from trainmark.plan.frameworks import FRAMEWORKS, LIMITS, TORCH
 from trainmark.plan.suite import Entry, Suite
 from trainmark.present.document import Document, Table, count, duration
 from trainmark.present.formats import View
 from trainmark.store.records import FORMAT, Setup
+from trainmark.worker.host.packages import installed_version
 from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 
@@ -23,6 +26,16 @@ class Listed:
     reads: str | None
     tags: list[str]
     summary: str
+    frameworks: list[str]  # that are known to run it
+
+
+@dataclass(frozen=True)
+class ListedFramework:
+    id: str
+    version: str | None  # in the driver's own stack
+    runs: str
+    cannot: list[str]
+    install: str
 
 
 @dataclass(frozen=True)
@@ -30,13 +43,23 @@ class Listing:
     format: int
     suite: SuiteName
     workloads: list[Listed]
+    frameworks: list[ListedFramework]
 
 
 def _listed(name: str, entry: Entry) -> Listed:
     target = entry.workload or name
     if is_file_name(target):
         return Listed(
-            name, entry.weight, None, entry.batch, entry.precision, [*PRECISIONS], None, entry.tags, target
+            name,
+            entry.weight,
+            None,
+            entry.batch,
+            entry.precision,
+            [*PRECISIONS],
+            None,
+            entry.tags,
+            target,
+            [TORCH],
         )
     known = catalog.built_in().get(target.lower(), catalog.CLASSIFIER)
     return Listed(
@@ -49,13 +72,27 @@ def _listed(name: str, entry: Entry) -> Listed:
         reads=known.reads,
         tags=entry.tags,
         summary=known.summary,
+        frameworks=[*FRAMEWORKS] if known.classifies else [TORCH],
+    )
+
+
+def _framework(name: str) -> ListedFramework:
+    known = FRAMEWORKS[name]
+    versions = [installed_version(package, package) for package in known.packages]
+    cannot = [] if name == TORCH else [*LIMITS.values()]
+    return ListedFramework(
+        name,
+        versions[0] if all(versions) else None,
+        known.runs,
+        cannot,
+        known.install_command(sys.executable),
     )
 
 
 def make_listing(suite: Suite) -> Listing:
     others = {name: Entry(weight=0) for name in catalog.built_in() if name not in suite.workloads}
     workloads = [_listed(name, entry) for name, entry in {**suite.workloads, **others}.items()]
-    return Listing(FORMAT, SuiteName(suite.name, suite.version), workloads)
+    return Listing(FORMAT, SuiteName(suite.name, suite.version), workloads, [*map(_framework, FRAMEWORKS)])
 
 
 def _workloads(listing: Listing) -> Table:
@@ -75,6 +112,7 @@ def _workloads(listing: Listing) -> Table:
 
 
 def _listing_document(listing: Listing) -> Document:
+    translated = [one.name for one in listing.workloads if len(one.frameworks) > 1]
     return [
         _workloads(listing),
         f"Weights are those of the suite {listing.suite.name}, version {listing.suite.version}. "
@@ -84,6 +122,13 @@ def _listing_document(listing: Listing) -> Document:
         f"and the path of your own .py file. All take --batch and --ranks, "
         "and all with a model take --strategy, --link-rate and --precision "
         f"({', '.join(PRECISIONS)}).",
+        Table(
+            ["framework", "runs with", "version here"],
+            [[one.id, one.runs, one.version or f"missing: {one.install}"] for one in listing.frameworks],
+        ),
+        f"JAX and TensorFlow run {', '.join(translated)}, "
+        "the convolutional classifiers, and your own network if it can be traced. "
+        f"They cannot run {', '.join(LIMITS.values())}.",
     ]
 
 

@@ -11,10 +11,13 @@ from trainmark.analysis.report import DataUse, Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.cases import Axes
+from trainmark.plan.frameworks import FRAMEWORKS, family
 from trainmark.present.acceptance import fleet_sections
+from trainmark.present.accuracy import accuracy_sections
 from trainmark.present.communication import COMMUNICATION_COLUMNS, communication_cells, communication_sections
 from trainmark.present.document import Document, Items, Table, count, names, number, section, span
 from trainmark.present.formats import View
+from trainmark.present.parity import parity_sections
 from trainmark.present.pipeline import input_sections
 from trainmark.present.scaling import scaling_sections
 
@@ -46,14 +49,24 @@ def _score_sentence(entry: ScoreEntry) -> str:
     return f"{lacking} Partial score, not comparable with a whole one: {partial}.{modified}"
 
 
+def _device(report: Report) -> str:
+    kernels = dict.fromkeys(case.kernels for case in report.cases if case.kernels and report.device == "cuda")
+    return ", ".join([str(report.device), *filter(None, kernels)])
+
+
 def _summary(report: Report) -> Document:
     if report.platform is None:
         return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
-    releases = " and ".join(dict.fromkeys(str(one.versions.get("torch")) for one in report.stacks))
+    releases = dict.fromkeys(
+        f"{FRAMEWORKS[name].title} {one.versions[name]}"
+        for name in dict.fromkeys(family(case.axes.framework) for case in report.cases)
+        for one in report.stacks
+        if one.versions.get(name)
+    )
     lines: Document = [
         f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
-        f"{count(report.rounds or 0, 'round')} on {report.device_model} ({report.device}), "
-        f"PyTorch {releases}, {report.created}."
+        f"{count(report.rounds or 0, 'round')} on {report.device_model} ({_device(report)}), "
+        f"{', '.join(releases)}, {report.created}."
     ]
     if not report.complete:
         lines.append("This run is not complete. Each case stands on the rounds that it has.")
@@ -111,6 +124,8 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
 
 def _verdict(one: Comparison) -> str:
     verdict = one.verdict if one.paired else f"{one.verdict} (unpaired)"
+    if one.parity and one.parity != "passed":
+        return f"{verdict}, but parity {one.parity}"
     if one.verdict != "unclear":
         return verdict
     if one.rounds_to_settle is None:
@@ -129,6 +144,23 @@ def _comparisons(comparisons: Sequence[Comparison]) -> Table:
         for one in comparisons
     ]
     return Table(["case", "axis", "value", "against", ">ratio", "95% interval", "verdict"], rows)
+
+
+def _kernels(cases: Sequence[CaseResult]) -> Table:
+    """Shown where the cases differ in them, or where something was compiled."""
+    ran = [case for case in cases if case.kernels]
+    is_plain = len({case.kernels for case in ran}) == 1 and not any(case.compile_seconds for case in ran)
+    rows = [
+        [
+            case.id,
+            case.kernels,
+            "channels last" if case.evidence["applied"].get("channels_last") else "channels first",
+            case.evidence["applied"].get("compiler") or "-",
+            number(case.compile_seconds.value if case.compile_seconds else None),
+        ]
+        for case in ran
+    ]
+    return Table(["case", "kernels", "layout", "compiler", ">first step, s"], [] if is_plain else rows)
 
 
 def _size(data: DataUse) -> str:
@@ -182,6 +214,9 @@ def _document(report: Report) -> Document:
         *section("Cases", _cases(report.cases)),
         *section("Not ok", Items(failures)),
         *section("Comparisons", _comparisons(report.comparisons)),
+        *parity_sections(report.parity),
+        *accuracy_sections(report),
+        *section("Kernels and compiling", _kernels(report.cases)),
         *input_sections(report),
         *communication_sections(report),
         *scaling_sections(report),

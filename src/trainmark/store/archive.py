@@ -19,13 +19,16 @@ from trainmark.store.records import Run
 MOST_BYTES = 4 << 30
 MOST_FILES = 2_000_000
 _MOST_READ_BYTES = 1 << 24
+_LEFT_OUT = ("cache", "scratch")
 
 
 def pack(folder: RunFolder, target: Path) -> None:
     files = [
         path
         for path in sorted(folder.path.rglob("*"))
-        if path.is_file() and not path.is_symlink() and path.relative_to(folder.path).parts[0] != "cache"
+        if path.is_file()
+        and not path.is_symlink()
+        and path.relative_to(folder.path).parts[0] not in _LEFT_OUT
     ]
     if os.path.lexists(target):
         raise UserError(f"{target} exists. Choose another with --output.")

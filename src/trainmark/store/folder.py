@@ -16,7 +16,7 @@ from trainmark.plan import digests
 from trainmark.plan.plan import Plan
 from trainmark.plan.suite import Suite
 from trainmark.store import legs, records, trials
-from trainmark.store.records import FORMAT, Attempt, Checks, Manifest, Run, Submission, Survey
+from trainmark.store.records import FORMAT, Attempt, Checks, Manifest, Parities, Run, Submission, Survey
 
 DEFAULT_PARENT = Path("trainmark-runs")
 GROUP_FILE = "group.json"
@@ -187,12 +187,12 @@ class RunFolder:
             records.read_numbered(Survey, self.path / "surveys"),
             records.read_numbered(Checks, self.path / "checks"),
             records.read_numbered(Attempt, self.path / "attempts"),
+            [one for each in records.read_numbered(Parities, self.path / "parity") for one in each.evidence],
         )
 
-    def add(self, leg: int, record: Survey | Checks) -> None:
-        records.write_numbered(
-            self.path / ("surveys" if isinstance(record, Survey) else "checks"), leg, record
-        )
+    def add(self, leg: int, record: Survey | Checks | Parities) -> None:
+        name = {Survey: "surveys", Checks: "checks", Parities: "parity"}[type(record)]
+        records.write_numbered(self.path / name, leg, record)
 
     def set_aside(self, attempt: Attempt) -> None:
         """Moves these cases' trials out of the run, so that they run again, and keeps them."""

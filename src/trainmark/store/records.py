@@ -16,7 +16,7 @@ from trainmark.plan.plan import Plan, Timing
 from trainmark.plan.site import JobOptions
 from trainmark.plan.suite import Suite
 from trainmark.worker.facts import Platform
-from trainmark.worker.protocol import Load, Measurement, Source
+from trainmark.worker.protocol import Distances, Load, Measurement, Source
 
 FORMAT = 1
 
@@ -100,6 +100,26 @@ class Checks:
 
 
 @dataclass(frozen=True)
+class ParityEvidence:
+    """One workload in one framework, beside PyTorch."""
+
+    workload: str
+    framework: str
+    stack: str
+    data: str
+    size: str
+    batch: int
+    reference: Distances | None
+    distances: Distances | None
+    error: str | None = None  # why it could not be measured
+
+
+@dataclass(frozen=True)
+class Parities:
+    evidence: list[ParityEvidence]
+
+
+@dataclass(frozen=True)
 class FirstResult:
     case: str
     status: str
@@ -163,6 +183,7 @@ class Run:
     surveys: list[Survey] = field(default_factory=list)  # these three are in order of legs
     checks: list[Checks] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
+    parities: list[ParityEvidence] = field(default_factory=list)
 
     @property
     def platforms(self) -> dict[str, dict[str, Platform]]:

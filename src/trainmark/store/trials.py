@@ -23,6 +23,10 @@ class TrialFolder:
         self.path = run / self.relative
         self._case, self._round = case, round_number
 
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
     def log(self, process: int) -> Path:
         return self.path / f"rank{process}.log"
 

@@ -1,7 +1,11 @@
 """Chooses the device. It never falls back to the CPU where an accelerator was meant."""
 
+import dataclasses
+from collections.abc import Sequence
+
 from trainmark.errors import UserError
-from trainmark.worker.facts import Platform
+from trainmark.plan.frameworks import FRAMEWORKS, TORCH
+from trainmark.worker.facts import Framework, Platform, Software
 from trainmark.worker.protocol import ACCELERATORS
 
 
@@ -10,15 +14,48 @@ def _why_unusable(platform: Platform, kinds: tuple[str, ...]) -> str:
     for kind in kinds:
         if (backend := software.backends.get(kind)) and backend.error:
             return backend.error.rstrip(".")
-    version = software.packages.get("torch")
-    if "cuda" in kinds and not {"CUDA", "ROCm"} & software.libraries.keys():
-        return f"PyTorch {version} is built without CUDA or ROCm"
-    return f"PyTorch {version} finds no such device"
+    release = f"{title(software)} {software.packages.get(software.lead)}"
+    if "cuda" in kinds and software.lead == TORCH and not {"CUDA", "ROCm"} & software.libraries.keys():
+        return f"{release} is built without CUDA or ROCm"
+    return f"{release} finds no such device"
+
+
+def title(software: Software) -> str:
+    return FRAMEWORKS[software.lead].title
+
+
+def led_by(platform: Platform, asked: Sequence[str]) -> Platform:
+    """The platform with the devices of the first of these frameworks that works."""
+    found = platform.software.frameworks
+    lead = next((name for name in asked if not found[name].error), asked[0])
+    software = dataclasses.replace(
+        platform.software, lead=lead, backends=found[lead].backends, error=found[lead].error
+    )
+    return dataclasses.replace(platform, software=software)
+
+
+def why_unable(platform: Platform, name: str, device: str | None) -> str | None:
+    """Why a framework cannot run here, or on this device, with the fix."""
+    software, known = platform.software, FRAMEWORKS[name]
+    install = f"install it with `{known.install_command(software.executable, device or 'cpu')}`"
+    found = software.frameworks.get(name, Framework(error="it was not asked for"))
+    if not all(map(software.packages.get, known.packages)):
+        return f"{known.title} is missing from {software.executable}; {install}"
+    if found.error:
+        return f"{known.title} cannot be used in {software.executable}: {found.error}"
+    backend = found.backends.get(device or "cpu")
+    if backend and backend.devices:
+        return None
+    return f"{known.title} finds no {device} device" + (
+        f": {backend.error}" if backend else f"; {install}" if device == "cuda" else ""
+    )
 
 
 def choose_device(asked: str, platform: Platform) -> str:
     software = platform.software
     if software.error:
+        if software.lead != TORCH:
+            raise UserError(f"{why_unable(platform, software.lead, None)}.")
         raise UserError(f"PyTorch cannot be used in {software.executable}: {software.error}.")
     working = [kind for kind, backend in software.backends.items() if backend.devices]
     if asked != "auto":
@@ -31,14 +68,14 @@ def choose_device(asked: str, platform: Platform) -> str:
     if found := next((kind for kind in ACCELERATORS if kind in working), None):
         return found
     seen_broken = [
-        f"PyTorch lists {kind}"
+        f"{title(software)} lists {kind}"
         for kind, backend in software.backends.items()
         if kind != "cpu" and (backend.error or "").startswith(f"{kind}:")
     ]
     if signs := platform.host.accelerator_signs + seen_broken:
         raise UserError(
             f"An accelerator is expected here ({signs[0]}), but {_why_unusable(platform, ACCELERATORS)}. "
-            "Mend the driver or the PyTorch build, or pass --device cpu to measure the CPU."
+            f"Mend the driver or the {title(software)} build, or pass --device cpu to measure the CPU."
         )
     return choose_device("cpu", platform)
 

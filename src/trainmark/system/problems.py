@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from trainmark.errors import UserError
-from trainmark.system.device import choose_device
+from trainmark.plan.frameworks import FRAMEWORKS, TORCH
+from trainmark.system.device import choose_device, title, why_unable
 from trainmark.worker.facts import Platform
 
 _NEEDED_BY = {
@@ -32,12 +33,18 @@ def _software_problems(platform: Platform, device: str) -> Iterator[Problem]:
     software = platform.software
     pip = f"{shlex.quote(software.executable)} -m pip install"
     if software.error:
+        packages = (
+            "torch torchvision" if software.lead == TORCH else " ".join(FRAMEWORKS[software.lead].packages)
+        )
         yield Problem(
-            "error", f"PyTorch cannot be used: {software.error}.", f"Run `{pip} torch torchvision`."
+            "error", f"{title(software)} cannot be used: {software.error}.", f"Run `{pip} {packages}`."
         )
         return
+    for name, found in software.frameworks.items():
+        if found.error and software.packages.get(name):
+            yield Problem("warning", f"{why_unable(platform, name, None)}.", "Install it again.", False)
     for package, users in _NEEDED_BY.items():
-        if not software.packages.get(package):
+        if not software.packages.get(package) and (software.lead == TORCH or users == "every workload"):
             yield Problem(
                 "warning", f"{package} is missing, which {users} need.", f"Run `{pip} {package}`.", False
             )
@@ -71,7 +78,8 @@ def _software_problems(platform: Platform, device: str) -> Iterator[Problem]:
     if backend.kernels != "CPU" and not hidden and len(backend.devices) < len(platform.host.cards):
         yield Problem(
             "warning",
-            f"The driver lists {len(platform.host.cards)} cards, and PyTorch finds {len(backend.devices)}.",
+            f"The driver lists {len(platform.host.cards)} cards, "
+            f"and {title(software)} finds {len(backend.devices)}.",
             "Look for a card that has failed, with nvidia-smi or amd-smi.",
         )
     if len({device.model for device in backend.devices}) > 1:

@@ -198,7 +198,7 @@ class Agent:
             if listener is not None:
                 os.set_inheritable(listener, True)
             arguments = {**arguments, "listener": listener}
-        if self._forks:
+        if self._forks and not member.get("fresh"):
             tasks.perform(member["task"], arguments, events_fd)
         os.set_inheritable(events_fd, True)
         order = json.dumps([member["task"], arguments, events_fd])

@@ -63,7 +63,15 @@ class Backend:
 
 
 @dataclass(frozen=True)
+class Framework:
+    backends: dict[str, Backend] = field(default_factory=dict)
+    error: str | None = None  # why it cannot be imported
+
+
+@dataclass(frozen=True)
 class Software:
+    """`backends` and `error` are those of the `lead`: the first framework asked for that works here."""
+
     python: str
     executable: str
     packages: dict[str, str | None]
@@ -71,6 +79,8 @@ class Software:
     backends: dict[str, Backend] = field(default_factory=dict)
     classifiers: list[str] = field(default_factory=list)
     error: str | None = None  # why the framework cannot be imported
+    lead: str = "torch"
+    frameworks: dict[str, Framework] = field(default_factory=dict)  # PyTorch, and those that were asked for
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,19 @@ _PACKAGES = {
     "yaml": "pyyaml",
     "skimage": "scikit-image",
 }
-_NAMED_ALIKE = ("torch", "torchvision", "numpy", "gymnasium", "minigrid", "lmdb", "h5py")
+_NAMED_ALIKE = (
+    "torch",
+    "torchvision",
+    "numpy",
+    "gymnasium",
+    "minigrid",
+    "lmdb",
+    "h5py",
+    "jax",
+    "jaxlib",
+    "optax",
+    "tensorflow",
+)
 _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",
@@ -28,6 +40,7 @@ _OUT_OF_MEMORY = (
     "not enough memory",
     "std::bad_alloc",
     "_STATUS_ALLOC_FAILED",
+    "RESOURCE_EXHAUSTED: Out of memory",
 )
 _SHARED_MEMORY = (
     "unable to allocate shared memory",
@@ -61,7 +74,7 @@ def classify(error: BaseException) -> tuple[str, str]:
         return "failed", f"/dev/shm is too small; enlarge it, in Docker with --shm-size ({named})"
     if (
         isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
+        or type(error).__name__ in ("OutOfMemoryError", "ResourceExhaustedError")
         or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY))
     ):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import gc
+import itertools
 import math
 import numbers
 import time
@@ -18,6 +20,7 @@ MOST_STEPS_TO_SETTLE = 64
 # Where one worker makes a whole batch, a window ends with the others idle. It must be long beside that.
 _TAILS_IN_A_WINDOW = 20
 _LONGEST_BURST = 1024
+RESIDENT_BATCHES = 4  # of a stream, for --data synthetic
 
 
 class Engine(Protocol):
@@ -47,6 +50,25 @@ class Feed(Protocol):
 
     def take_wait_seconds(self) -> float:
         """The time spent waiting for input since the last call."""
+
+    def counts(self) -> dict[str, float]:
+        """Of a stream of images, when the device and the read-ahead are at rest."""
+
+
+class RestingFeed:
+    """Batches that live on the device, so there is nothing to wait for."""
+
+    def __init__(self, batches: list[Any]) -> None:
+        self.batches: Iterator[Any] = itertools.cycle(batches)
+
+    def settle(self) -> None:
+        pass
+
+    def take_wait_seconds(self) -> float:
+        return 0.0
+
+    def counts(self) -> dict[str, float]:
+        return {}
 
 
 class Peers(Protocol):
@@ -81,7 +103,7 @@ class Loop:
                 items += step(next(batches), engine)
         return items
 
-    def _rest(self) -> None:
+    def rest(self) -> None:
         # A window starts and ends with the read-ahead full, so it makes as many batches as it uses.
         self.feed.settle()
         self.engine.synchronize()
@@ -89,7 +111,7 @@ class Loop:
     def warm_up(self, spec: Spec) -> WarmUp:
         """Run growing bursts of steps until every process is warm. All stop after the same one."""
         least_steps = 1 if self.is_rollout else spec.warmup_steps
-        self._rest()
+        self.rest()
         start, steps, burst = self.clock(), 0, self.period
         while True:
             before = self.clock()
@@ -132,7 +154,7 @@ class Loop:
             self.peers.gather(None)
             start = self.clock()
             items += self.run(steps)
-            self._rest()
+            self.rest()
             seconds.append(self.clock() - start)
         return Window(
             steps * iterations, items, sum(seconds), 0.0, None, warm_up.steps, warm_up.seconds, seconds
@@ -141,18 +163,23 @@ class Loop:
     def pace(self, steps: int) -> float:
         """The seconds that a step takes, over about this many."""
         steps = max(1, steps // self.period) * self.period
-        self._rest()
+        self.rest()
         start = self.clock()
         self.run(steps)
-        self._rest()
+        self.rest()
         return (self.clock() - start) / steps
 
     def measure(self, steps: int, warm_up: WarmUp) -> Window:
+        self.engine.open_window()
+        gc.collect()
+        return dataclasses.replace(
+            self.time_steps(steps), warmup_steps=warm_up.steps, warmup_seconds=warm_up.seconds
+        )
+
+    def time_steps(self, steps: int) -> Window:
         engine = self.engine
         first_steps = steps // self.period // 2 * self.period
-        engine.open_window()
-        gc.collect()
-        self._rest()
+        self.rest()
         self.feed.take_wait_seconds()
         self.peers.gather(None)
 
@@ -160,7 +187,7 @@ class Loop:
         first_items = self.run(first_steps)
         middle = engine.mark()
         second_items = self.run(steps - first_steps)
-        self._rest()
+        self.rest()
         closed, seconds = engine.mark(), self.clock() - start
 
         engine.synchronize()
@@ -172,12 +199,4 @@ class Loop:
         if first_items and second_items:
             first_rate = first_items / engine.seconds_between(opened, middle)
             drift = second_items / engine.seconds_between(middle, closed) / first_rate - 1
-        return Window(
-            steps=steps,
-            items=int(items),
-            seconds=seconds,
-            wait_seconds=self.feed.take_wait_seconds(),
-            drift=drift,
-            warmup_steps=warm_up.steps,
-            warmup_seconds=warm_up.seconds,
-        )
+        return Window(steps, int(items), seconds, self.feed.take_wait_seconds(), drift, 0, 0.0)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import importlib.util
+import dataclasses
 import platform
 import sys
 
 from . import failures
-from .facts import Platform, Software
+from .facts import Framework, Platform, Software
 from .host.machine import read_host
+from .host.packages import installed_version
 
 _PACKAGES = {
     "torch": "torch",
@@ -22,16 +22,27 @@ _PACKAGES = {
     "gymnasium": "gymnasium",
     "minigrid": "minigrid",
     "ale-py": "ale_py",
+    "jax": "jax",
+    "jaxlib": "jaxlib",
+    "optax": "optax",
+    "tensorflow": "tensorflow",
 }
 
 
 def _version(package: str, module: str) -> str | None:
     if version := getattr(sys.modules.get(module), "__version__", None):
         return str(version)
+    return installed_version(package, module)
+
+
+def probe_framework(name: str) -> Framework:
+    """In a process of its own: two frameworks in one can load clashing libraries."""
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown" if importlib.util.find_spec(module) else None
+        from .graphs.backend import load_framework
+
+        return Framework(load_framework(name).survey())
+    except Exception as cause:
+        return Framework(error=failures.classify(cause)[1])
 
 
 def probe() -> Platform:
@@ -47,4 +58,4 @@ def probe() -> Platform:
     software = Software(
         platform.python_version(), sys.executable, packages, libraries, backends, classifiers, error
     )
-    return Platform(host, software)
+    return Platform(host, dataclasses.replace(software, frameworks={"torch": Framework(backends, error)}))

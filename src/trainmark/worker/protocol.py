@@ -15,6 +15,8 @@ SIZES = ("full", "small", "tiny")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 ACCELERATORS = ("cuda", "xpu", "mps")
 STAGES = ("reading", "decoding", "transforming", "copying")
+# In the order in which a difference would first show.
+PARITY_STAGES = ("input", "forward", "statistics", "gradients", "updates", "losses", "evaluation")
 MEGABYTE = 2**20
 # Inside a trial's private network: each rank's interface, and the first rank's address.
 SHAPED_INTERFACE, SHAPED_ADDRESS = "shaped0", "10.0.0.1"
@@ -87,6 +89,17 @@ class Spec:
     tuning: str = "tuned"  # "plain" is the textbook loop
     iterations: int | None = None  # time so many windows of `steps`, after exactly `warmup_steps`
     shares_evidence: bool = False  # every rank's result is the list of all ranks' measurements
+    framework: str = "torch"
+    network: str | None = None  # the folder of the traced workload
+    cudnn: bool = True
+    resizes_with_pillow: bool = False  # as the other frameworks must, when it is compared with them
+    epochs: float | None = None
+    target_accuracy: float | None = None
+    keeps: str | None = None  # the folder for the trained weights
+
+    @property
+    def tests_accuracy(self) -> bool:
+        return bool(self.epochs or self.target_accuracy)
 
     @property
     def processes(self) -> int:
@@ -111,6 +124,9 @@ class Seat:
     cpus: list[int] = field(default_factory=list)
     threads: int = 1
     cores: int = 1  # for input, which OMP_NUM_THREADS does not limit
+
+    def input_seed(self, seed: int) -> int:
+        return seed + 10_000 * (self.process + 1)
 
 
 @dataclass(frozen=True)
@@ -164,6 +180,42 @@ class PartEvidence:
     weights_finite: bool
     checksum: str
     loss_at_steps: float | None = None  # after `Spec.steps` steps from the first, warm-up included
+    curve: list[tuple[int, float | None]] = field(default_factory=list)  # updates so far, and their mean loss
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    steps: int
+    epochs: float
+    seconds: float  # of training alone, on the slowest rank
+    accuracy: float
+    loss: float | None  # the mean since the checkpoint before
+
+
+@dataclass(frozen=True)
+class Training:
+    seed: int
+    training_images: int
+    held_out_images: int
+    curve: list[Checkpoint]
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Of one array from PyTorch's in fp64, relative to its size."""
+
+    precision: str
+    stage: str
+    layer: str
+    error: float
+    rounding: float  # PyTorch's own error at this precision
+
+
+@dataclass(frozen=True)
+class Distances:
+    parameters: int
+    first_loss: float | None
+    arrays: list[Distance]
 
 
 @dataclass(frozen=True)
@@ -219,6 +271,9 @@ class Measurement:
     images_read: int = 0
     images_skipped: int = 0
     unreadable: list[str] = field(default_factory=list)
+    kernels: str | None = None  # "cuDNN", "bare CUDA", "CPU", ...
+    compile_seconds: float | None = None  # with the first step
+    training: Training | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import importlib
 import json
 import os
 import signal
@@ -23,6 +24,12 @@ def _probe(emit: Emit) -> Any:
     from .probe import probe
 
     return probe()
+
+
+def _probe_framework(emit: Emit, name: str) -> Any:
+    from .probe import probe_framework
+
+    return probe_framework(name)
 
 
 def _describe(emit: Emit, definition: str) -> Any:
@@ -109,9 +116,33 @@ def _trial(
     place = Seat(**seat)
     if place.cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, place.cpus)  # before any thread pool exists, so that its threads inherit it
-    from .frameworks.pytorch.trial import run_trial
-
+    module = ".frameworks.pytorch.trial" if spec["framework"] == "torch" else ".graphs.trial"
+    run_trial = importlib.import_module(module, __package__).run_trial
     return run_trial(Spec.from_json(spec), place, rendezvous and Rendezvous(**rendezvous), listener, emit)
+
+
+def _trace(emit: Emit, spec: dict[str, Any], processes: int) -> Any:
+    from .frameworks.pytorch.translation import trace
+
+    return trace(Spec.from_json(spec), Path(spec["network"]), processes)
+
+
+def _write_reference(emit: Emit, spec: dict[str, Any]) -> Any:
+    from .frameworks.pytorch.reference import write_reference
+
+    return write_reference(Spec.from_json(spec), Path(spec["network"]))
+
+
+def _parity(emit: Emit, spec: dict[str, Any], seat: dict[str, Any]) -> Any:
+    from .graphs.parity import measure
+
+    return measure(Spec.from_json(spec), Seat(**seat))
+
+
+def _inspect(emit: Emit, **arguments: Any) -> Any:
+    from .graphs.inspection import inspect
+
+    return inspect(**arguments)
 
 
 TASKS: dict[str, Callable[..., Any]] = {
@@ -128,6 +159,11 @@ TASKS: dict[str, Callable[..., Any]] = {
     "fingerprint": _fingerprint,
     "allreduce": _allreduce,
     "trial": _trial,
+    "probe_framework": _probe_framework,
+    "trace": _trace,
+    "write_reference": _write_reference,
+    "parity": _parity,
+    "inspect": _inspect,
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .data import text
-from .data.images import Images
+from .data.images import Images, open_images
 from .data.pairs import Pairs
 from .frameworks.pytorch.loaders import DeviceImages, StockImages
 from .protocol import Seat, Spec, UnsupportedError
@@ -97,7 +97,7 @@ class Workload:
         self.batch = spec.batch
         self.device = device
         self.cores = seat.cores
-        self.seed = spec.seed + 10_000 * (seat.process + 1)  # for input: it differs between ranks
+        self.seed = seat.input_seed(spec.seed)  # for input: it differs between ranks
         self.details: dict[str, Any] = {}  # recorded with the evidence
         self.opened_data = False
 
@@ -120,6 +120,13 @@ class Workload:
         """Train on one batch and return the number of items processed."""
         raise NotImplementedError("a workload must define step(self, batch, trainer)")
 
+    def predict(self, batch: Any) -> Any:
+        """Each class's score, for an accuracy or for `inspect`. Modules are in evaluation mode."""
+        part = next((value for value in vars(self).values() if isinstance(value, Part)), None)
+        if part is None:
+            raise TypeError("the workload needs a method predict(self, batch)")
+        return part.module(batch[0] if isinstance(batch, (tuple, list)) else batch)
+
     def pick(self, *, full: T, small: T, tiny: T) -> T:
         return {"full": full, "small": small, "tiny": tiny}[self.size]
 
@@ -140,16 +147,7 @@ class Workload:
         kind = {"fast": Images, "stock": StockImages, "gpu": DeviceImages}[self._spec.loader]
         if kind is DeviceImages and (self.device.type != "cuda" or torch.version.hip):
             raise UnsupportedError("--loader gpu needs an NVIDIA GPU")
-        images = kind(
-            source,
-            batch=self.batch,
-            side=side,
-            channels=channels or source.channels,
-            shard=(self._seat.process, self._spec.processes),
-            seed=self._spec.seed,
-            cores=self.cores,
-            cold=self._spec.cold,
-        )
+        images = open_images(kind, self._spec, self._seat, side=side, channels=channels or source.channels)
         if isinstance(images, DeviceImages):
             images.device = self.device
         self.details.update(side_pixels=images.side, channels=images.channels, classes=images.classes)

@@ -15,7 +15,7 @@ from typing import Any, Callable, TypeVar
 
 import numpy as np
 
-from ..protocol import BadInputError, Source
+from ..protocol import BadInputError, Seat, Source, Spec
 from . import jpeg, pagecache, pictures, records
 from .formats import READERS
 from .idx import IdxReader
@@ -29,6 +29,7 @@ _LEAST_IMAGES_PER_TASK = 4
 _MOST_SPARE_THREADS = 8  # beyond the cores, to keep those busy while a read waits for storage
 # A set of one size up to this is taken to be cropped and centred already, as MNIST and CIFAR are.
 _THUMBNAIL_PIXELS = 64
+_HELD_OUT_ONE_IN, _MOST_HELD_OUT = 10, 10_000
 
 T = TypeVar("T")
 Batch = tuple[Any, Any]
@@ -38,6 +39,15 @@ Counts = dict[str, float]
 
 def new_counts() -> Counts:
     return collections.defaultdict(float)
+
+
+def _split(items: int) -> tuple[Any, Any]:
+    """The images to train on and those to test on. They are the same for every seed."""
+    count = min(items // _HELD_OUT_ONE_IN, _MOST_HELD_OUT)
+    if not count:
+        raise BadInputError(f"an accuracy needs at least {_HELD_OUT_ONE_IN} images, to hold some out")
+    shuffled = np.random.default_rng(0).permutation(items)
+    return shuffled[count:], np.sort(shuffled[:count])
 
 
 class Images:
@@ -57,12 +67,14 @@ class Images:
         seed: int = 0,
         cores: int = 1,
         cold: bool = False,
+        holds_out: bool = False,
+        resizes_with_pillow: bool = False,
     ) -> None:
         self.source, self.batch, self.side, self.channels = source, batch, side, channels
         self.classes, self.cores = source.classes, cores
         self.threads = cores + min(cores, _MOST_SPARE_THREADS)
         self.decoder = "none"  # until the first images have shown which they need
-        self.resizer, self._resize = pictures.choose_resizer()
+        self.resizer, self._resize = pictures.choose_resizer(resizes_with_pillow)
         self.unreadable: set[str] = set()
         self._counts = new_counts()
         self._shard, self._seed, self._cold = shard, seed, cold
@@ -70,6 +82,9 @@ class Images:
         self._lock = threading.Lock()
         self._reads = itertools.count()
         self._reads_per_pass = source.items // shard[1]
+        halves: tuple[Any, Any] = _split(source.items) if holds_out else (None, None)
+        self._pool, self._held_out = halves
+        self.training_items = source.items if self._pool is None else len(self._pool)
         if cold:
             pagecache.begin_cold(source.path)
 
@@ -112,10 +127,11 @@ class Images:
 
     def order(self) -> Iterator[Any]:
         """The indices of each batch."""
-        (index, count), items = self._shard, self.source.items
+        (index, count), items = self._shard, self.training_items
         left = np.empty(0, np.int64)
         for epoch in itertools.count():
             shuffled = np.random.default_rng([self._seed, epoch]).permutation(items)
+            shuffled = shuffled if self._pool is None else self._pool[shuffled]
             left = np.concatenate(
                 [left, (np.resize(shuffled, count) if items < count else shuffled)[index::count]]
             )
@@ -133,7 +149,6 @@ class Images:
         self, index: int, chance: random.Random, counts: Counts, decode: Callable[[Any], T]
     ) -> tuple[T, int]:
         """An image that cannot be decoded is named and counted, and another takes its place."""
-        items = self.source.items
         for _ in range(_MOST_MISSES_IN_A_ROW):
             try:
                 start = time.perf_counter()
@@ -145,7 +160,8 @@ class Images:
             except pictures.DECODING_ERRORS:
                 counts["skipped"] += 1
                 self.unreadable.add(self.reader.name(index))
-                index = chance.randrange(items)
+                index = chance.randrange(self.training_items)
+                index = index if self._pool is None else int(self._pool[index])
                 continue
             counts["decoding"] += time.perf_counter() - read
             counts["reading"] += read - start
@@ -186,6 +202,48 @@ class Images:
         for slot in slots:
             batch[1][slot] = make(int(indices[slot]), chance, counts, batch[0], slot)
         self._add(counts)
+
+
+class HeldOut(Images):
+    """This process's share of the images that a stream holds out: in order, and cropped at the centre."""
+
+    def __init__(self, of: Images) -> None:
+        super().__init__(of.source, batch=of.batch, side=of.side, channels=of.channels, cores=of.cores)
+        assert of._held_out is not None
+        self.reader, self._resize, self._augments = of.reader, of._resize, False
+        self.total, self._own = len(of._held_out), of._held_out[of._shard[0] :: of._shard[1]]
+        self._pool, self.training_items = of._held_out, self.total  # what stands in for an unreadable one
+        self._stream: Iterator[Batch] | None = None
+
+    def order(self) -> Iterator[Any]:
+        whole = np.resize(self._own, -(-len(self._own) // self.batch) * self.batch)
+        return itertools.cycle(whole.reshape(-1, self.batch))
+
+    def each(self) -> Iterator[tuple[Batch, int]]:
+        """One pass. The last batch is filled up, so each comes with the number of its images that count."""
+        for left in range(len(self._own), 0, -self.batch):
+            self._stream = self._stream or iter(self)
+            yield next(self._stream), min(left, self.batch)
+        getattr(self._stream, "settle", list)()  # it must take no time from the steps
+
+
+Kind = TypeVar("Kind", bound=Images)
+
+
+def open_images(kind: type[Kind], spec: Spec, seat: Seat, *, side: int, channels: int) -> Kind:
+    assert spec.data
+    return kind(
+        spec.data,
+        batch=spec.batch,
+        side=side,
+        channels=channels,
+        shard=(seat.process, spec.processes),
+        seed=spec.seed,
+        cores=seat.cores,
+        cold=spec.cold,
+        holds_out=spec.tests_accuracy,
+        resizes_with_pillow=spec.resizes_with_pillow,
+    )
 
 
 class ReadAhead(Iterator[Batch]):

@@ -116,10 +116,10 @@ def _resize_with_torch(pixels: Any, side: int) -> Any:
     return resized.numpy()[0].transpose(1, 2, 0)
 
 
-def choose_resizer() -> tuple[str, Callable[[Any, int], Any]]:
+def choose_resizer(with_pillow: bool = False) -> tuple[str, Callable[[Any, int], Any]]:
     """Both are bilinear with antialiasing. PyTorch's is much the faster, where it has vector code for it."""
     torch = sys.modules.get("torch")
-    if torch and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+    if not with_pillow and torch and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         return "torch", _resize_with_torch
     return "pillow", _resize_with_pillow
 

@@ -7,9 +7,11 @@ not have NVML's Python binding.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import shutil
 import subprocess
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -76,8 +78,8 @@ def _other_cards() -> list[tuple[str, Path]]:
 def read_cards() -> list[Card]:
     rows = finish_query(start_query(f"--query-gpu={_FIELDS}"), 7, seconds=30)
     cards = [
-        Card(name, uuid, driver, _whole(memory, 2**20), _whole(width), _number(watts), _whole(errors))
-        for name, uuid, driver, memory, width, watts, errors in rows
+        Card(name, own, driver, _whole(memory, 2**20), _whole(width), _number(watts), _whole(errors))
+        for name, own, driver, memory, width, watts, errors in rows
     ]
     return cards + [
         Card(
@@ -89,6 +91,19 @@ def read_cards() -> list[Card]:
         )
         for vendor, device in _other_cards()
     ]
+
+
+def cuda_id(index: int) -> str:
+    """The id of a visible device as PyTorch gives it, for frameworks that do not tell."""
+    with contextlib.suppress(OSError, AttributeError):
+        driver, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+        if not (
+            driver.cuInit(0)
+            or driver.cuDeviceGet(ctypes.byref(device), index)
+            or driver.cuDeviceGetUuid_v2(raw, device)
+        ):
+            return f"GPU-{uuid.UUID(bytes=raw.raw)}"
+    return f"cuda:{index}"
 
 
 def _can_open(node: Path) -> bool:

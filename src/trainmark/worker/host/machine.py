@@ -19,10 +19,12 @@ from . import cards, files
 # Recorded because they change speed. Everything else may be a secret, and is left out.
 _ENVIRONMENT = re.compile(
     r"(OMP|GOMP|KMP|MKL|OPENBLAS|ONEDNN|DNNL|ATEN|MALLOC|NCCL|RCCL|GLOO|CUBLAS|CUDNN|MIOPEN|TORCH|PYTORCH)_\w+"
+    r"|(XLA|JAX|TF)_\w+"
     r"|(CUDA|HIP|ROCR|NVIDIA)_VISIBLE_DEVICES|CUDA_(LAUNCH_BLOCKING|MODULE_LOADING|DEVICE_\w+)|ZE_AFFINITY_MASK"
     r"|NVIDIA_TF32_OVERRIDE|HSA_\w+|FI_PROVIDER|UCX_(TLS|NET_DEVICES)|LD_PRELOAD|LOADEDMODULES|PYTHONPATH"
 )
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|AUTH|CREDENTIAL|URL|PROXY")
+_ONEDNN_MODES = {"BF16": "bf16", "F16": "fp16", "TF32": "tf32", "ANY": "bf16"}
 _SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
@@ -32,6 +34,12 @@ def environment() -> dict[str, str]:
         for name, value in sorted(os.environ.items())
         if _ENVIRONMENT.fullmatch(name) and not _SECRET.search(name)
     }
+
+
+def forced_onednn_mode(*more_names: str) -> str | None:
+    """The precision that the environment tells oneDNN to use for fp32 operands."""
+    names = (*more_names, "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
+    return _ONEDNN_MODES.get(next(filter(None, map(os.environ.get, names)), "").upper())
 
 
 def allowed_cpus() -> list[int]:
@@ -75,6 +83,12 @@ def cpu_model() -> str:
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     return platform.machine()
+
+
+def cpu_has(precision: str) -> bool:
+    """Whether the processor has instructions for products in "bf16" or "fp16"."""
+    flags = {"bf16": r"\b(avx512_|amx_)?bf16\b", "fp16": r"\b(avx512_fp16|amx_fp16|asimdhp)\b"}
+    return bool(re.search(flags[precision], files.read("/proc/cpuinfo")))
 
 
 def _address(interface: str, request: int = _SIOCGIFADDR) -> str | None:

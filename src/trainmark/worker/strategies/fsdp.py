@@ -85,7 +85,7 @@ class FullySharded(Strategy):
         return module
 
     def whole(self, weight: Tensor) -> Tensor:
-        gathered: Tensor = getattr(weight.detach(), "full_tensor")()  # noqa: B009
+        gathered: Tensor = getattr(weight.detach(), "full_tensor", weight.detach)()  # a buffer is whole
         return gathered
 
     def stop(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
@@ -10,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 
+from ...host.machine import cpu_has
 from ...protocol import UnsupportedError
 
 VERSION = tuple(int(number) for number in torch.__version__.split(".")[:2])
@@ -76,8 +76,7 @@ def cpu_has_native(precision: str) -> bool:
     supported = bool(getattr(torch.ops.mkldnn, name)())
     if precision == "bf16" and os.uname().machine == "x86_64":
         # oneDNN also accepts bf16 on early AVX-512 processors, by converting it.
-        with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as info:
-            return supported and "bf16" in info.read()
+        return supported and cpu_has("bf16")
     return supported
 
 

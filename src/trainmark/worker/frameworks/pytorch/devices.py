@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from ...facts import Device
-from ...host.machine import cpu_model
+from ...host.machine import cpu_model, forced_onednn_mode
 from ...protocol import UnsupportedError
 from . import compat
-
-_ONEDNN_MODES = {"BF16": "bf16", "F16": "fp16", "TF32": "tf32", "ANY": "bf16"}
 
 
 def has_streams(device: torch.device) -> bool:
@@ -61,15 +59,22 @@ def support(device: torch.device, precision: str) -> str:
     return "native"
 
 
+def kernels(kind: str) -> str:
+    if kind != "cuda":
+        return kind.upper()
+    if torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled:
+        return "MIOpen" if torch.version.hip else "cuDNN"
+    return "bare ROCm" if torch.version.hip else "bare CUDA"
+
+
 def fp32_modes(device: torch.device) -> dict[str, str]:
     """What fp32 operands really become: the backend's flags, the environment and the hardware together."""
     modes = compat.fp32_modes(device.type)
     if device.type == "cuda":
         capable = _is_ampere_or_later(device) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
         return modes if capable else dict.fromkeys(modes, "fp32")
-    forced = os.environ.get("ONEDNN_DEFAULT_FPMATH_MODE") or os.environ.get("DNNL_DEFAULT_FPMATH_MODE", "")
-    if device.type != "mps" and forced.upper() in _ONEDNN_MODES:
-        return dict.fromkeys(modes, _ONEDNN_MODES[forced.upper()])
+    if device.type != "mps" and (forced := forced_onednn_mode()):
+        return dict.fromkeys(modes, forced)
     return modes
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+from ...link import PROBE_BYTES, all_reduce_bytes
 from ...protocol import Exchange, PartEvidence, Spec, Window, as_json
 from .link import measure_link
-from .traffic import all_reduce_bytes
 from .trainer import TorchTrainer
-
-_PROBE_BYTES = {"full": 2**28, "small": 2**24, "tiny": 2**21}
 
 
 def describe_exchange(
@@ -27,7 +25,7 @@ def describe_exchange(
         trains_one_model=all(learner.strategy.trains_one_model for learner in learners),
         gradient_bytes=sum(w.numel() * w.element_size() for learner in learners for w in learner.weights),
         bytes_per_step=seen_bytes + all_reduce_bytes(unseen, spec.ranks),
-        link=measure_link(trainer.device, _PROBE_BYTES[spec.size]),
+        link=measure_link(trainer.device, PROBE_BYTES[spec.size]),
         counted_bytes=counted_bytes,
         details={learner.name: as_json(learner.strategy.details) for learner in learners},
     )

@@ -11,40 +11,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data import pagecache
 from ...data.images import Counts, Images
-from ...protocol import STAGES, BadInputError, Pipeline
+from ...loop import RESIDENT_BATCHES, RestingFeed
+from ...protocol import BadInputError
 from ...workload import Workload
 from . import devices
 
-_RESIDENT_PERIODS = 4
 
-
-def _map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return function(torch.from_numpy(value))
     if isinstance(value, Tensor):
         return function(value)
     if isinstance(value, dict):
-        return {key: _map_tensors(function, member) for key, member in value.items()}
+        return {key: map_tensors(function, member) for key, member in value.items()}
     if isinstance(value, (list, tuple)):
-        members = [_map_tensors(function, member) for member in value]
+        members = [map_tensors(function, member) for member in value]
         return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
     return value
 
 
-class ResidentFeed:
-    """Batches that live on the device, so there is nothing to wait for."""
-
-    def __init__(self, workload: Workload, batches: list[Any]) -> None:
-        placed = (_map_tensors(lambda tensor: tensor.to(workload.device), batch) for batch in batches)
-        self.batches: Iterator[Any] = itertools.cycle([workload.prepare(batch) for batch in placed])
-
-    def settle(self) -> None:
-        pass
-
-    def take_wait_seconds(self) -> float:
-        return 0.0
+def _resident(workload: Workload, batches: list[Any]) -> RestingFeed:
+    placed = (map_tensors(lambda tensor: tensor.to(workload.device), batch) for batch in batches)
+    return RestingFeed([workload.prepare(batch) for batch in placed])
 
 
 class StreamedFeed:
@@ -76,7 +65,7 @@ class StreamedFeed:
     def _copy(self, batch: Any) -> Any:
         if self._stream is None:
             start = time.perf_counter()
-            batch = _map_tensors(lambda tensor: tensor.to(self._device), batch)
+            batch = map_tensors(lambda tensor: tensor.to(self._device), batch)
             self._copy_seconds += time.perf_counter() - start
             return batch
         module = devices.module(self._device)
@@ -91,7 +80,7 @@ class StreamedFeed:
 
         with module.stream(self._stream):
             start = self._clock.mark()
-            batch = _map_tensors(copy, batch)
+            batch = map_tensors(copy, batch)
             self._copies.append((start, self._clock.mark()))
         computing.wait_stream(self._stream)
         return batch
@@ -114,46 +103,22 @@ class StreamedFeed:
         return sum(self._clock.seconds_between(asked, got) for asked, got in waits)
 
     def counts(self) -> Counts:
-        """Of a stream of images, when the device and the read-ahead are at rest."""
         copies, self._copies = self._copies, []
         self._copy_seconds += sum(self._clock.seconds_between(*marks) for marks in copies)
         return (
             {**self.source.counts(), "copying": self._copy_seconds} if isinstance(self.source, Images) else {}
         )
 
-    def describe(self, before: Counts) -> Pipeline | None:
-        images = self.source
-        if not isinstance(images, Images):
-            return None
-        now = self.counts()
-        since = {
-            name: now.get(name, 0.0) - before.get(name, 0.0) for name in (*STAGES, "bytes", "storage_bytes")
-        }
-        seconds = {stage: since[stage] / (1 if stage == "copying" else images.threads) for stage in STAGES}
-        is_counted = pagecache.counts_reads(
-            images.source.prepared if images.source.format == "idx" else images.source.path
-        )
-        storage = int(since["storage_bytes"]) if is_counted else None
-        return Pipeline(
-            images.source.format,
-            images.decoder,
-            images.resizer,
-            images.threads,
-            seconds,
-            int(since["bytes"]),
-            storage,
-        )
 
-
-def open_feed(workload: Workload, resident: bool = False) -> ResidentFeed | StreamedFeed:
+def open_feed(workload: Workload, resident: bool = False) -> RestingFeed | StreamedFeed:
     source = workload.batches()
     if isinstance(source, list) and source:
-        return ResidentFeed(workload, source)
+        return _resident(workload, source)
     if isinstance(source, (list, tuple, dict, Tensor)) or not isinstance(source, Iterable):
         raise BadInputError("the workload's batches() must return a list of batches, or yield them")
     if not resident:
         return StreamedFeed(workload, source)
     stream = iter(source)
-    batches = list(itertools.islice(stream, _RESIDENT_PERIODS * workload.period))
+    batches = list(itertools.islice(stream, RESIDENT_BATCHES * workload.period))
     getattr(stream, "settle", list)()  # it must take no more time from the steps
-    return ResidentFeed(workload, batches)
+    return _resident(workload, batches)

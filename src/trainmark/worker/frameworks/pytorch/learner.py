@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ... import evidence
 from ...protocol import PartEvidence, Spec
 from ...strategies.base import Strategy
 from ...workload import SGD, Part
 from . import compat
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Once the scaler has found its limit it steps this far back, or a short window could still overflow.
-_SCALE_HEADROOM = 8
 
 
 def checksum(weights: Iterable[Tensor]) -> str:
@@ -27,7 +25,7 @@ def checksum(weights: Iterable[Tensor]) -> str:
     return hashlib.sha256(repr(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
 
 
-def _make_optimizer(part: Part, weights: list[Tensor], kind: str, tuning: str) -> torch.optim.Optimizer:
+def make_optimizer(part: Part, weights: list[Tensor], kind: str, tuning: str) -> torch.optim.Optimizer:
     name = type(part.optimizer).__name__
     options: dict[str, Any] = dataclasses.asdict(part.optimizer)
     sparse = any(getattr(module, "sparse", False) is True for module in part.module.modules())
@@ -45,12 +43,11 @@ def _read(values: list[Tensor]) -> list[float]:
     return torch.stack([value.reshape(()).float() for value in values]).tolist() if values else []
 
 
-def _mean(values: list[float]) -> float | None:
-    return sum(values) / len(values) if values and all(map(math.isfinite, values)) else None
-
-
-def _latest(losses: list[float]) -> float | None:
-    return _mean(losses[-max(1, len(losses) // 10) :])
+def clip(part: Part, weights: list[Tensor]) -> None:
+    if part.clip_norm is not None:
+        nn.utils.clip_grad_norm_(weights, part.clip_norm)
+    if part.clip_value is not None:
+        nn.utils.clip_grad_value_(weights, part.clip_value)
 
 
 class Learner:
@@ -69,7 +66,7 @@ class Learner:
         self.strategy = strategy = (kind or Strategy)(part, spec.strategy_megabytes, self._scaler)
         part.wrapped = strategy.wrap(part.module)
         self.weights: list[Tensor] = [w for w in part.module.parameters() if w.requires_grad]
-        self._own_optimizer = _make_optimizer(part, self.weights, device.type, spec.tuning)
+        self._own_optimizer = make_optimizer(part, self.weights, device.type, spec.tuning)
         self.optimizer = strategy.wrap_optimizer(self._own_optimizer)
         self.losses: list[Tensor] = []
         # With several parts, a loss may flow through the others, which must get no gradient from it.
@@ -95,12 +92,12 @@ class Learner:
             self.strategy.exchange(self.weights)
         if scaler is None:
             if self._clips:
-                self._clip()
+                clip(self.part, self.weights)
             self.optimizer.step()
         else:
             if self._clips:
                 scaler.unscale_(self.optimizer)
-                self._clip()
+                clip(self.part, self.weights)
             scaler.step(self.optimizer)
             scaler.update()
             self._note_scale()
@@ -113,12 +110,6 @@ class Learner:
         self.part.wrapped, self.optimizer = self.part.module, self._own_optimizer
         self._exchanges, self._clips = False, self._has_limits
         return self.strategy.stop()
-
-    def _clip(self) -> None:
-        if self.part.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.weights, self.part.clip_norm)
-        if self.part.clip_value is not None:
-            nn.utils.clip_grad_value_(self.weights, self.part.clip_value)
 
     def _note_scale(self) -> None:
         if self._scaler is not None:
@@ -142,25 +133,22 @@ class Learner:
         self._first_checksum = checksum(map(self.strategy.whole, self.weights))
         if self._scaler is not None:
             state = self._scaler.state_dict()
-            self._scaler.load_state_dict({**state, "scale": state["scale"] / _SCALE_HEADROOM})
+            self._scaler.load_state_dict({**state, "scale": state["scale"] / evidence.SCALE_HEADROOM})
             self._scales.clear()
             self._note_scale()
 
+    def recent_loss(self, updates: int) -> float | None:
+        return evidence.mean(_read(self.losses[-updates:]))
+
     def evidence(self, counts_steps: bool = False) -> PartEvidence:
-        losses, whole = _read(self.losses), self.strategy.whole
-        timed_updates = len(losses) - self._untimed_updates
-        last_checksum = checksum(map(whole, self.weights))
-        return PartEvidence(
-            name=self.name,
+        whole = self.strategy.whole
+        return evidence.describe_part(
+            self.name,
             parameters=sum(weight.numel() for weight in self.weights),
-            timed_updates=timed_updates,
+            losses=_read(self.losses),
+            untimed_updates=self._untimed_updates,
             skipped_updates=sum(self._skips()),
-            non_finite_losses=sum(not math.isfinite(loss) for loss in losses),
-            first_loss=_mean(losses[:1]),
-            last_loss=_latest(losses),
-            weights_changed=last_checksum != self._first_checksum,
+            checksums=(self._first_checksum, checksum(map(whole, self.weights))),
             weights_finite=all(bool(whole(weight).isfinite().all()) for weight in self.weights),
-            checksum=last_checksum,
-            # Warm-up goes by the clock, so only a count from the very first step is the same for all cases.
-            loss_at_steps=_latest(losses[:timed_updates]) if counts_steps else None,
+            counts_steps=counts_steps,
         )

@@ -14,13 +14,6 @@ from ...protocol import Rendezvous, Seat, Spec, UnsupportedError
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "xpu": "xccl"}
 
 
-class Alone:
-    backend = None
-
-    def gather(self, value: Any) -> list[Any]:
-        return [value]
-
-
 class Group:
     """Ranks talk over the backend that carries their gradients. Copies only need to start together."""
 

@@ -33,14 +33,6 @@ def libraries() -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if version}
 
 
-def _kernels(kind: str) -> str:
-    if kind != "cuda":
-        return kind.upper()
-    if torch.backends.cudnn.is_available() and torch.backends.cudnn.enabled:
-        return "MIOpen" if torch.version.hip else "cuDNN"
-    return "bare ROCm" if torch.version.hip else "bare CUDA"
-
-
 def _count(kind: str) -> int:
     if kind in ("cpu", "mps"):
         return int(kind == "cpu" or torch.backends.mps.is_available())
@@ -60,11 +52,17 @@ def _backend(kind: str) -> Backend | None:
                     raise ArithmeticError(f"a test product gave {total}, not 512")
                 found.append(devices.identify(device))
         except Exception as error:
-            return Backend([], _kernels(kind), {}, f"{kind}:{len(found)}: {failures.classify(error)[1]}")
+            return Backend(
+                [], devices.kernels(kind), {}, f"{kind}:{len(found)}: {failures.classify(error)[1]}"
+            )
     if not found:  # PyTorch tells of a driver that is too old, say, only in a warning
-        return Backend([], _kernels(kind), {}, " ".join(str(said[0].message).split())[:300]) if said else None
+        return (
+            Backend([], devices.kernels(kind), {}, " ".join(str(said[0].message).split())[:300])
+            if said
+            else None
+        )
     first = devices.make(kind, 0)
-    return Backend(found, _kernels(kind), {name: devices.support(first, name) for name in PRECISIONS})
+    return Backend(found, devices.kernels(kind), {name: devices.support(first, name) for name in PRECISIONS})
 
 
 def backends() -> dict[str, Backend]:

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...link import all_reduce_bytes
+
 # Of the operator's first argument, which is its result.
 _SHARES: dict[str, Callable[[int], float]] = {
-    "allreduce": lambda ranks: 2 * (ranks - 1) / ranks,
+    "allreduce": lambda ranks: all_reduce_bytes(1, ranks),
     "reduce_scatter": lambda ranks: ranks - 1,
     **dict.fromkeys(("allgather", "alltoall", "broadcast", "reduce"), lambda ranks: (ranks - 1) / ranks),
     "send": lambda ranks: 1,
@@ -35,7 +37,3 @@ def sent_bytes(name: str, args: Any) -> float:
     if "reduce_scatter" in name and dist.get_backend() == "gloo":  # which all-reduces the whole input
         return all_reduce_bytes(_bytes(args[1]), _ranks(args))
     return share(_ranks(args)) * _bytes(args[0]) if share else 0.0
-
-
-def all_reduce_bytes(message_bytes: float, ranks: int) -> float:
-    return _SHARES["allreduce"](ranks) * message_bytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,18 +12,10 @@ from ... import strategies
 from ...protocol import BadInputError, Spec
 from ...workload import Part, Workload
 from . import compat, devices
+from .building import attributes, find_parts
 from .learner import Learner
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-def _attributes(workload: Workload) -> Iterator[tuple[str, Any]]:
-    for name, value in vars(workload).items():
-        if isinstance(value, (list, tuple, dict)):
-            members = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{name}[{key}]", member) for key, member in members)
-        else:
-            yield name, value
 
 
 def _place(module: nn.Module, device: torch.device, channels_last: bool) -> None:
@@ -45,11 +36,11 @@ def bypass_cudnn(layer: nn.Module) -> None:
 class TorchTrainer(devices.Clock):
     def __init__(self, workload: Workload, spec: Spec) -> None:
         super().__init__(workload.device)
-        parts = {value: name for name, value in _attributes(workload) if isinstance(value, Part)}
+        parts = find_parts(workload)
         if workload.trains and not parts:
             raise BadInputError("the workload has no Part to train; set one as an attribute in build()")
         modules = [part.module for part in parts]
-        modules += [value for _, value in _attributes(workload) if isinstance(value, nn.Module)]
+        modules += [value for _, value in attributes(workload) if isinstance(value, nn.Module)]
         for module in modules:
             _place(module, self.device, workload.channels_last)
         for name, value in list(vars(workload).items()):

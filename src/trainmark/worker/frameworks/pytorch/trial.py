@@ -2,47 +2,43 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import numbers
-import random
 import socket
 import time
 from typing import Any, Callable
 
-import numpy as np
 import torch
 
-from ... import definitions, shaping
+from ...accuracy import Exam
 from ...data.images import Images
+from ...graphs import kept
 from ...host.machine import allowed_cpus
-from ...loop import Loop
+from ...loop import Loop, RestingFeed
+from ...peers import Alone
 from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec, as_json
 from ...strategies import horovod_ranks
 from ...strategies.horovod_ranks import HorovodPeers
+from ...window import reading_facts, take_window
 from ...workload import Workload
 from . import devices
+from .building import build, evaluating, seed_everything
 from .exchange import describe_exchange
-from .feed import ResidentFeed, StreamedFeed, open_feed
-from .peers import Alone, Group
+from .feed import StreamedFeed, map_tensors, open_feed
+from .peers import Group
+from .tracer import named_weights, tensors_in
 from .trainer import TorchTrainer
 from .watch import Watch
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-
-
 def assemble(
     spec: Spec, seat: Seat, device: torch.device
-) -> tuple[Workload, TorchTrainer, ResidentFeed | StreamedFeed]:
-    workload = definitions.load(spec.definition, spec.definition_digest)(spec, seat, device)
-    _seed(spec.seed)
-    workload.build()
+) -> tuple[Workload, TorchTrainer, RestingFeed | StreamedFeed]:
+    workload = build(spec, seat, device)
     trainer = TorchTrainer(workload, spec)
-    _seed(workload.seed)
+    seed_everything(workload.seed)
     feed = open_feed(workload, spec.resident)
     if spec.data and not workload.opened_data:
         raise BadInputError(f"the workload was given --data, but never called open_{spec.data.kind}()")
@@ -64,12 +60,35 @@ def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Arithme
     )
 
 
+def _exam(workload: Workload, trainer: TorchTrainer, images: Images | None) -> Exam:
+    def predict(batch: Any) -> Any:
+        with contextlib.ExitStack() as modes, torch.no_grad(), trainer.stepping():
+            for part in trainer.learners:
+                modes.enter_context(evaluating(part.module))
+            placed = map_tensors(lambda tensor: tensor.to(workload.device), batch)
+            return workload.predict(workload.prepare(placed)).float().cpu().numpy()
+
+    return Exam(images, predict, lambda updates: next(iter(trainer.learners.values())).recent_loss(updates))
+
+
+def _keep(spec: Spec, seat: Seat, trainer: TorchTrainer, batch: Any) -> None:
+    """Every rank takes part, since a sharded weight must be gathered."""
+    weights = {}
+    for part, learner in trainer.learners.items():
+        prefix = f"{learner.name}." if len(trainer.learners) > 1 else ""
+        for name, weight in named_weights(part.module).items():
+            weights[prefix + name] = learner.strategy.whole(weight).detach().float().cpu().numpy()
+    if seat.process == 0:
+        kept.keep(spec, weights, [one.cpu().numpy() for one in tensors_in(batch)] if spec.network else [])
+
+
 def run_trial(
     spec: Spec, seat: Seat, rendezvous: Rendezvous | None, listener: int | None, emit: Callable[..., None]
 ) -> Any:
     """This process's `Measurement`, or those of all as JSON if the spec says to share them."""
     device = devices.make(spec.device, seat.device_index)
     applied = devices.configure(device, spec.precision, seat.threads, spec.tuning)
+    torch.backends.cudnn.enabled = spec.cudnn
     identity = devices.identify(device)
     me = Member(seat.process, seat.host, identity.id, socket.gethostname())
 
@@ -98,28 +117,20 @@ def run_trial(
     loop = Loop(
         workload.step, trainer, feed, peers, workload.period, workload.is_rollout, has_batch_workers=is_stock
     )
-    counted_bytes = pipeline = None
-    if spec.iterations:
-        emit("phase", phase="timing")
-        window = loop.iterate(spec, spec.iterations)
-    else:
-        warm_up = loop.warm_up(spec)
-        emit("phase", phase="timing")
-        before, counts = shaping.count_sent_bytes(), streamed.counts() if streamed else {}
-        window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
-        pipeline = streamed.describe(counts) if streamed else None
-        if spec.link_bits_per_second:
-            peers.gather(None)  # what this rank sent last has then left its queue
-            counted_bytes = shaping.count_sent_bytes() - before
+    images = streamed.source if streamed and isinstance(streamed.source, Images) else None
+    timed = take_window(loop, spec, _exam(workload, trainer, images), emit)
+    window = timed.window
 
     emit("phase", phase="checking")
     parts = [learner.evidence(spec.steps is not None) for learner in trainer.learners.values()]
+    if spec.keeps:
+        _keep(spec, seat, trainer, next(feed.batches))
     arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
     solo_step_seconds = exchange = None
     if spec.ranks > 1 and parts and not spec.iterations:
         more = [watch_step(workload, trainer, next(feed.batches)) for _ in range(workload.period - 1)]
         seen_bytes = sum(step.sent_bytes for step in (arithmetic[-1], *more)) / workload.period
-        exchange = describe_exchange(spec, trainer, seen_bytes, window, parts, counted_bytes)
+        exchange = describe_exchange(spec, trainer, seen_bytes, window, parts, timed.counted_bytes)
         # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
         if trainer.stop_exchanging() and not any(
             peers.gather(watch_step(workload, trainer, next(feed.batches)).sent_bytes)
@@ -130,8 +141,6 @@ def run_trial(
     elif device.type == "cuda":
         loop.pace(window.steps // 20)  # the agent is asking the driver whether it is throttled
     peers.gather(None)  # nobody leaves while another still needs the group
-    images = streamed.source if streamed and isinstance(streamed.source, Images) else None
-    counts = images.counts() if images else {}
     measurement = Measurement(
         member=me,
         members=members,
@@ -147,10 +156,10 @@ def run_trial(
         details=as_json(workload.details),
         solo_step_seconds=solo_step_seconds,
         exchange=exchange,
-        pipeline=pipeline,
-        images_read=int(counts.get("read", 0)),
-        images_skipped=int(counts.get("skipped", 0)),
-        unreadable=sorted(set(images.unreadable))[:20] if images else [],
+        pipeline=timed.pipeline,
+        kernels=devices.kernels(device.type),
+        training=timed.training,
+        **reading_facts(images),
     )
     result = peers.gather(dataclasses.asdict(measurement)) if spec.shares_evidence else measurement
     if spec.uses_horovod:

@@ -1,0 +1,44 @@
+"""How accurate a case's models became, and how long the target took."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainmark.analysis import intervals
+from trainmark.analysis.intervals import Estimate
+from trainmark.store.records import Trial
+from trainmark.worker.protocol import Training
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Over the rounds, each of which has its own seed."""
+
+    target: float | None
+    final: Estimate
+    epochs: Estimate
+    missed_by: list[int]  # the seeds that never reached the target
+    # Null unless every seed reached it: a median over the lucky ones would flatter the case.
+    seconds_to_target: Estimate | None
+    steps_to_target: Estimate | None
+    seeds: list[Training]
+
+
+def summarise(trials: Sequence[Trial], target: float | None) -> Accuracy | None:
+    seeds = [own for trial in trials if (own := trial.measurements[0].training) and own.curve]
+    if not seeds:
+        return None
+    firsts = {
+        own.seed: next((point for point in own.curve if point.accuracy >= target), None)
+        for own in seeds
+        if target
+    }
+    reached = list(filter(None, firsts.values())) if all(firsts.values()) else []
+    return Accuracy(
+        target=target,
+        final=intervals.median([own.curve[-1].accuracy for own in seeds]),
+        epochs=intervals.median([own.curve[-1].epochs for own in seeds]),
+        missed_by=[seed for seed, point in firsts.items() if point is None],
+        seconds_to_target=intervals.median([point.seconds for point in reached]) if reached else None,
+        steps_to_target=intervals.median([point.steps for point in reached]) if reached else None,
+        seeds=seeds,
+    )

@@ -1,0 +1,219 @@
+"""Expands a plan into cases."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from trainmark.errors import UserError
+from trainmark.plan import catalog, frameworks
+from trainmark.plan.cases import Axes, Case, Value, case_id
+from trainmark.plan.exchange import DDP, UNSHAPED, StrategyChoice
+from trainmark.plan.frameworks import TORCH
+from trainmark.plan.placement import Node
+from trainmark.plan.plan import Plan
+from trainmark.plan.selection import Selected, file_digest
+from trainmark.plan.site import DEFAULT_STACK
+from trainmark.plan.values import GENERATED, SYNTHETIC
+from trainmark.worker.protocol import Source, is_file_name
+
+MOST_CASES = 100_000
+
+
+def _ladder(node: Node, device: str) -> list[int]:
+    top = min(2, node.slots) if device == "cpu" else node.slots
+    return [*(2**power for power in range((top - 1).bit_length())), top]
+
+
+def _data_of(one: Selected, plan: Plan, sources: Mapping[str, Source]) -> list[str]:
+    reads, own = one.definition.reads, one.entry.data
+    readable = [data.name for data in plan.data if data.path and sources[data.name].serves(reads)]
+    if readable or (reads and not any(data.path for data in plan.data)):
+        named = {*readable, GENERATED, *([SYNTHETIC] if one.definition.trains else [])}
+        readable = [data.name for data in plan.data if data.name in named]
+    if own and own.path and not readable and not sources[own.name].serves(one.definition.reads):
+        raise UserError(f"The suite gives {one.name} the data {own.name}, which it cannot read. Remove that.")
+    return readable or [own.name if own else GENERATED]
+
+
+def _source_of(name: str, names: Sequence[str], one: Selected) -> str | None:
+    """Synthetic input is a few batches of the first other data, so that the model is the same."""
+    if name == SYNTHETIC:
+        others = (*names, one.entry.data.name if one.entry.data else GENERATED, GENERATED)
+        name = next(other for other in others if other != SYNTHETIC)
+    return name if name != GENERATED or one.definition.generates else None
+
+
+def _batch_of(chosen: dict[str, Any], plan: Plan) -> int:
+    if not plan.global_batch:
+        return int(chosen["batch"])
+    if plan.global_batch % chosen["ranks"]:
+        raise UserError(
+            f"--global-batch {plan.global_batch} cannot be split evenly over {chosen['ranks']} ranks. "
+            "Choose a multiple of every rank count."
+        )
+    return int(plan.global_batch // chosen["ranks"])
+
+
+class _Block:
+    """One workload's values on each axis."""
+
+    def __init__(
+        self,
+        one: Selected,
+        plan: Plan,
+        size: str,
+        device: str,
+        nodes: Sequence[Node],
+        sources: Mapping[str, Source],
+    ) -> None:
+        self._one, self._plan, self._size, self._nodes = one, plan, size, nodes
+        definition, entry, trains = one.definition, one.entry, one.definition.trains
+        self._strategies = {choice.name: choice for choice in (trains and plan.strategy) or [DDP]}
+        self._links = {link.name: link.bits_per_second for link in (trains and plan.link_rate) or [UNSHAPED]}
+        if plan.synthetic:
+            definition, name = catalog.synthetic(plan.synthetic.model), plan.synthetic.exchange
+            self._strategies = {name: StrategyChoice(name, name)}
+        self._definition = definition
+        self._digests = {
+            name: file_digest(own.definition)
+            for name, own in self._strategies.items()
+            if is_file_name(own.definition)
+        }
+        self._usual: dict[str, Value] = {
+            "batch": entry.batch.get(size, definition.batch[size]),
+            "precision": entry.precision or definition.precision,
+            "data": entry.data.name if entry.data else GENERATED,
+            "loader": "fast",
+            "framework": TORCH,
+            "cudnn": "on",
+            "tuning": "plain" if plan.synthetic else "tuned",
+        }
+        self._climbs = definition.scales and not plan.ranks
+        ranks = _ladder(nodes[0], device) if self._climbs else plan.ranks or [1]
+        data = _data_of(one, plan, sources)
+        self._opened = {name: _source_of(name, data, one) for name in data}
+        self._streamed = [
+            name for name in data if definition.reads == "images" and self._opened[name] and name != SYNTHETIC
+        ]
+        given: dict[str, Sequence[Value]] = {
+            "batch": plan.batch,
+            "precision": plan.precision if trains else [],
+            "data": data,
+            "loader": plan.loader if self._streamed else [],
+            "stack": plan.stack or [DEFAULT_STACK],
+            "ranks": ranks,
+            "link_rate": list(self._links),
+            "strategy": list(self._strategies),
+            "framework": plan.framework if trains else [],
+            "cudnn": plan.cudnn if trains else [],
+            "tuning": [],
+        }
+        self._values = {axis: values or [self._usual[axis]] for axis, values in given.items()}
+        takes_copies = ranks == [1] and not self._climbs
+        self._usual_copies = (
+            nodes[0].slots if takes_copies and device != "cpu" and not plan.tests_accuracy else 1
+        )
+        self._copies = plan.copies if takes_copies and plan.copies else self._usual_copies
+        is_shaped = any(self._links.values())
+        slots = sum(node.slots for node in (nodes[:1] if is_shaped else nodes))
+        self._widest = max([self._copies, *(count for count in ranks if count <= slots)])
+        self._on_one_host = self._climbs or takes_copies or plan.each_host or is_shaped
+
+    def cases(self) -> Iterator[Case]:
+        for combination in itertools.product(*self._values.values()):
+            yield self._case(dict(zip(self._values, combination, strict=True)))
+
+    def _case(self, chosen: dict[str, Any]) -> Case:
+        one, plan = self._one, self._plan
+        varied = {axis: value for axis, value in chosen.items() if len(self._values[axis]) > 1}
+        axes = Axes(
+            size=self._size,
+            copies=self._copies,
+            global_batch=plan.global_batch,
+            host=self._nodes[0].name if plan.each_host else None,
+            cold=plan.cold and chosen["data"] in self._streamed,
+            **{**chosen, "batch": _batch_of(chosen, plan)},
+        )
+        strategy = self._strategies[axes.strategy]
+        link = self._links[axes.link_rate] if axes.ranks > 1 else None
+        departures = {
+            **{axis: getattr(axes, axis) != value for axis, value in self._usual.items()},
+            "ranks": self._definition.scales and plan.ranks,
+            "copies": axes.copies != self._usual_copies,
+            "strategy": axes.ranks > 1 and strategy.definition != DDP.definition,
+            "cold": axes.cold,
+            "link_rate": link,
+            "epochs": plan.tests_accuracy,
+        }
+        return Case(
+            id=case_id(one.name, axes),
+            workload=one.name,
+            definition=self._definition,
+            axes=axes,
+            weight=one.entry.weight / (len(self._values["ranks"]) if self._climbs else 1),
+            tags=one.entry.tags,
+            varied=varied,
+            widest=self._widest,
+            on_one_host=self._on_one_host,
+            modified=[axis for axis, departs in departures.items() if departs],
+            source=self._opened[axes.data],
+            strategy=strategy,
+            strategy_digest=self._digests.get(axes.strategy),
+            link_bits_per_second=link,
+            unsupported=frameworks.why_not(
+                axes.framework,
+                has_own_strategy=axes.ranks > 1 and strategy != DDP,
+                loader=axes.loader,
+                cudnn=axes.cudnn,
+            ),
+        )
+
+
+def _each_host(nodes: Sequence[Node]) -> list[list[Node]]:
+    """A host that lacks a device gets the fleet's cases, and so cannot pass."""
+    usual = max(statistics.multimode(node.capacity for node in nodes))
+    return [[dataclasses.replace(node, capacity=max(node.capacity, usual))] for node in nodes]
+
+
+def varied_axes(plan: Plan) -> dict[str, Sequence[Value]]:
+    axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
+    axes.update(data=[data.name for data in plan.data], loader=plan.loader, stack=plan.stack)
+    axes.update(link_rate=[one.name for one in plan.link_rate], strategy=[one.name for one in plan.strategy])
+    axes.update(framework=plan.framework, cudnn=plan.cudnn)
+    return {axis: values for axis, values in axes.items() if len(values) > 1}
+
+
+def expand(
+    selected: Sequence[Selected],
+    plan: Plan,
+    size: str,
+    device: str,
+    nodes: Sequence[Node],
+    sources: Mapping[str, Source],
+) -> list[Case]:
+    """A workload's first case has the baseline's value on every axis."""
+    groups = _each_host(nodes) if plan.each_host else [list(nodes)]
+    count = len(groups) * len(selected) * math.prod(len(values) for values in varied_axes(plan).values())
+    if count > MOST_CASES:
+        raise UserError(
+            f"The axes multiply to {count:,} cases, over the limit of {MOST_CASES:,}. Vary fewer."
+        )
+    if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
+        raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
+    for data in plan.data:
+        if (source := sources.get(data.name)) and not any(
+            source.serves(one.definition.reads) for one in selected
+        ):
+            raise UserError(
+                f"--data {data.name} holds {source.kind}, which none of these workloads reads. "
+                "`trainmark list` shows what each one reads."
+            )
+    return [
+        case
+        for one in selected
+        for group in groups
+        for case in _Block(one, plan, size, device, group, sources).cases()
+    ]

@@ -1,0 +1,42 @@
+"""Which cases make up each score."""
+
+import itertools
+from collections.abc import Sequence
+
+from trainmark.plan.cases import Case, Scoring, Value
+from trainmark.plan.expansion import varied_axes
+from trainmark.plan.plan import Plan
+
+
+def scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
+    by_host: dict[str | None, list[Case]] = {}
+    for case in cases:
+        by_host.setdefault(case.axes.host, []).append(case)
+    return [
+        Scoring({**scoring.axes, "host": host}, scoring.cases) if host else scoring
+        for host, own in by_host.items()
+        for scoring in _scorings(plan, own)
+    ]
+
+
+def _scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
+    """A workload that an axis does not reach, as precision does not reach `loader`, counts in every score."""
+    axes = varied_axes(plan)
+    blocks: dict[str, dict[tuple[Value | None, ...], list[Case]]] = {}
+    for case in cases:
+        if case.weight:
+            place = tuple(case.varied.get(axis) for axis in axes)
+            blocks.setdefault(case.workload, {}).setdefault(place, []).append(case)
+    reached = {
+        name: [{place[n] for place in block} for n in range(len(axes))] for name, block in blocks.items()
+    }
+    found: dict[tuple[str, ...], Scoring] = {}
+    for combination in itertools.product(*axes.values()):
+        ids = []
+        for name, block in blocks.items():
+            choices = zip(combination, reached[name], next(iter(block)), strict=True)
+            ids += [
+                case.id for case in block[tuple(want if want in has else base for want, has, base in choices)]
+            ]
+        found.setdefault(tuple(ids), Scoring(dict(zip(axes, combination, strict=True)), ids))
+    return [scoring for scoring in found.values() if scoring.cases]

@@ -1,0 +1,1 @@
+"""Runs a traced network with `jax.jit` and Optax."""

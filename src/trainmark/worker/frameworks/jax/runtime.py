@@ -1,0 +1,116 @@
+"""Sets JAX up on one device, and joins it to the other ranks."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax  # noqa: F401 - a stack that lacks it should say so when it is surveyed
+
+from ...facts import Backend, Device
+from ...failures import classify
+from ...graphs.backend import Model, precisions_of
+from ...host import cards
+from ...host.machine import cpu_model
+from ...peers import Star
+from ...protocol import Seat, Spec, UnsupportedError
+from .learner import JaxLearner
+from .mesh import AXIS, OWN, Ranks
+
+
+def _is_rocm(device: Any) -> bool:
+    return "rocm" in device.client.platform_version.lower()
+
+
+def _identify(device: Any, index: int) -> Device:
+    if device.platform == "cpu":
+        return Device(cpu_model(), "cpu")
+    return Device(device.device_kind, cards.cuda_id(index))
+
+
+def _describe(devices: list[Any]) -> Backend:
+    first = devices[0]
+    if first.platform == "cpu":
+        return Backend([_identify(first, 0)], "CPU", precisions_of(None))
+    capability = 0.0 if _is_rocm(first) else float(first.compute_capability)
+    found = [_identify(device, index) for index, device in enumerate(devices)]
+    return Backend(found, "MIOpen" if _is_rocm(first) else "cuDNN", precisions_of(capability))
+
+
+def survey() -> dict[str, Backend]:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    found = {}
+    if jax.default_backend() == "gpu":
+        try:
+            for device in jax.local_devices():
+                ones = jnp.ones((8, 8), device=device)
+                if (total := float((ones @ ones).sum())) != 512:
+                    raise ArithmeticError(f"a test product gave {total}, not 512")
+            found["cuda"] = _describe(jax.local_devices())
+        except Exception as error:
+            found["cuda"] = Backend([], "cuDNN", {}, f"cuda: {classify(error)[1]}")
+    return {**found, "cpu": _describe(jax.local_devices(backend="cpu"))}
+
+
+def _join(spec: Spec, seat: Seat, star: Star) -> None:
+    if spec.device == "cpu":
+        # Left to itself Gloo listens on whatever the host's name resolves to, which is often loopback.
+        lib = importlib.import_module("jax._src.lib")
+        library: Any = getattr(lib, "_jax", None) or lib.xla_client._xla
+        library.make_gloo_tcp_collectives = functools.partial(
+            library.make_gloo_tcp_collectives, hostname=star.address
+        )
+        jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    coordinator = star.hold_ports()[0]
+    jax.distributed.initialize(
+        coordinator,
+        star.size,
+        seat.process,
+        [seat.device_index],
+        initialization_timeout=int(spec.timeout_seconds) + 60,
+        coordinator_bind_address=coordinator,
+    )
+
+
+class JaxRuntime:
+    is_asynchronous = True
+
+    def __init__(self, spec: Spec, seat: Seat, star: Star | None) -> None:
+        os.environ["NPROC"] = os.environ["PJRT_NPROC"] = str(seat.threads)  # the size of XLA's thread pools
+        if spec.device == "cpu":
+            jax.config.update("jax_platforms", "cpu")
+            os.environ.pop("JAX_NUM_CPU_DEVICES", None)
+        for kind in ("cuda", "rocm"):
+            jax.config.update(f"jax_{kind}_visible_devices", str(seat.device_index))
+        jax.config.update("jax_enable_x64", spec.precision == "fp64")
+        if star:
+            _join(spec, seat, star)
+        own = jax.local_devices(backend="cpu" if spec.device == "cpu" else "gpu")[0]
+        described = _describe([own])
+        if (answer := described.precisions.get(spec.precision, "native")) not in ("native", "emulated"):
+            raise UnsupportedError(answer)
+        self._ranks = Ranks(own, spec.ranks)
+        self.device, self.kernels = _identify(own, seat.device_index), described.kernels
+        self.backend = ("gloo" if spec.device == "cpu" else "nccl") if star else None
+        self.applied: dict[str, Any] = {"compiler": "XLA", "fused_optimizer": True}
+        self._sum = jax.jit(self._ranks.on_each(lambda array: jax.lax.psum(array, AXIS), OWN))
+
+    def make_learner(self, model: Model, weights: Mapping[str, Any]) -> JaxLearner:
+        return JaxLearner(model, weights, self._ranks, self.device.id)
+
+    def place(self, array: Any) -> Any:
+        return self._ranks.spread(jax.device_put(array, self._ranks.device))
+
+    def all_reduce(self, array: Any) -> Any:
+        return self._ranks.local(self._sum(array)).block_until_ready()
+
+    def peak_memory_bytes(self) -> int | None:
+        return (self._ranks.device.memory_stats() or {}).get("peak_bytes_in_use")
+
+
+start = JaxRuntime

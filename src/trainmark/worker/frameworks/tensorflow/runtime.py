@@ -1,0 +1,91 @@
+"""Sets TensorFlow up on one device, and joins it to the other ranks."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from ...facts import Backend, Device
+from ...failures import classify
+from ...graphs.backend import Model, precisions_of
+from ...host import cards
+from ...host.machine import cpu_model
+from ...peers import Star
+from ...protocol import Seat, Spec, UnsupportedError
+from .learner import Place, TensorflowLearner
+
+_PACK_BYTES = 25 * 2**20  # as DDP's bucket, so that the exchange can begin during the backward pass
+_CPU = Backend([Device(cpu_model(), "cpu")], "CPU", precisions_of(None))
+
+
+def _describe_gpus() -> Backend:
+    details = [*map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))]
+    found = [Device(one.get("device_name", "GPU"), cards.cuda_id(n)) for n, one in enumerate(details)]
+    if tf.test.is_built_with_rocm():
+        return Backend(found, "MIOpen", precisions_of(0.0))
+    return Backend(found, "cuDNN", precisions_of(float(details[0].get("compute_capability", (1, 0))[0])))
+
+
+def survey() -> dict[str, Backend]:
+    gpus = tf.config.list_physical_devices("GPU")
+    try:
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+        for index in range(len(gpus)):
+            with tf.device(f"/GPU:{index}"):
+                if (total := float(tf.reduce_sum(tf.ones((8, 8)) @ tf.ones((8, 8))))) != 512:
+                    raise ArithmeticError(f"a test product gave {total}, not 512")
+    except Exception as error:
+        return {"cuda": Backend([], "cuDNN", {}, f"cuda: {classify(error)[1]}"), "cpu": _CPU}
+    return {"cuda": _describe_gpus(), "cpu": _CPU} if gpus else {"cpu": _CPU}
+
+
+def _join(star: Star, on_gpu: bool) -> Any:
+    cluster = {"cluster": {"worker": star.hold_ports()}, "task": {"type": "worker", "index": star.process}}
+    os.environ["TF_CONFIG"] = json.dumps(cluster)
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        _PACK_BYTES, implementation=kinds.NCCL if on_gpu else kinds.RING
+    )
+    return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+
+class TensorflowRuntime:
+    def __init__(self, spec: Spec, seat: Seat, star: Star | None) -> None:
+        self.is_asynchronous = on_gpu = spec.device != "cpu"
+        described = _describe_gpus() if on_gpu else _CPU
+        if (answer := described.precisions.get(spec.precision, "native")) not in ("native", "emulated"):
+            raise UnsupportedError(answer)
+        gpus = tf.config.list_physical_devices("GPU")
+        tf.config.set_visible_devices([gpus[seat.device_index]] if on_gpu else [], "GPU")
+        tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
+        tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
+        self.device, self.kernels = described.devices[seat.device_index], described.kernels
+        uses_xla = spec.framework.endswith(":xla")
+        name = "/device:GPU:0" if on_gpu else "/device:CPU:0"
+        self._place = Place(name, self.device.id, uses_xla, star and _join(star, on_gpu))
+        self.backend = ("nccl" if on_gpu else "gRPC/Socket") if star else None
+        self.applied: dict[str, Any] = {"compiler": "XLA" if uses_xla else None, "fused_optimizer": True}
+        self._sum = self._place.on_each(
+            lambda array: tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(array))
+        )
+
+    def make_learner(self, model: Model, weights: Mapping[str, Any]) -> TensorflowLearner:
+        return TensorflowLearner(model, weights, self._place)
+
+    def place(self, array: Any) -> Any:
+        with tf.device(self._place.name):
+            return tf.identity(array)
+
+    def all_reduce(self, array: Any) -> Any:
+        return self._sum(array)  # a function returns only when its devices have finished
+
+    def peak_memory_bytes(self) -> int | None:
+        return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self.is_asynchronous else None
+
+
+start = TensorflowRuntime

@@ -1,0 +1,134 @@
+"""What a framework supplies, beyond its operators, to train a traced network."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..facts import Backend, Device
+from ..host.machine import cpu_has
+from ..peers import Star
+from ..protocol import PRECISIONS, Arithmetic, Seat, Spec
+from .interpreter import Interpreter, Keep
+from .layout import Value
+from .network import Network, as_in_pytorch
+from .operators import Operators
+
+# Loss scaling in fp16, as PyTorch's GradScaler does it.
+FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
+CLIP_EPSILON = 1e-6
+_HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+PRECISION_NAMES = {"float64": "fp64", "float32": "fp32", **{name: word for word, name in _HALF_TYPES.items()}}
+
+
+class Outcome(NamedTuple):
+    """Of one step, still on the device."""
+
+    loss: Any
+    is_applied: Any  # false if the loss scaler skipped it
+    layers: dict[str, Value]  # these two only if the step was given masks
+    gradients: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A network at one precision. "fp64" is for checking parity."""
+
+    network: Network
+    precision: str
+    seed: int = 0
+
+    @property
+    def full(self) -> str:
+        return "float64" if self.precision == "fp64" else "float32"
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision == "fp16"
+
+    def interpreter(
+        self, operators: Operators, weights: Mapping[str, Any], keep: Keep | None = None
+    ) -> Interpreter:
+        half = _HALF_TYPES.get(self.precision)
+        orders = self.network.kernel_orders()
+        return Interpreter(operators, weights, orders, full=self.full, half=half, keep=keep)
+
+    def to_native(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        orders = self.network.kernel_orders()
+        return {
+            name: np.transpose(one, orders.get(name)).astype(self.full, order="C")
+            if name in orders
+            else one.astype(self.full)
+            for name, one in weights.items()
+        }
+
+    def to_pytorch(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        orders = self.network.kernel_orders()
+        return {name: as_in_pytorch(np.asarray(one), orders.get(name)) for name, one in weights.items()}
+
+
+class Learner(Protocol):
+    """Holds the weights and the optimizer's state. `np.asarray` waits for any array that it returns."""
+
+    def prepare(self, batch: Sequence[Any]) -> list[Any]:
+        """From NumPy arrays as they were read to a prepared batch on the device."""
+
+    def update(self, batch: Sequence[Any], masks: Mapping[str, Any] | None = None) -> Outcome:
+        """Masks, by layer and in PyTorch's order, replace the draws of dropout."""
+
+    def predict(self, batch: Sequence[Any]) -> Any: ...
+
+    def weights(self) -> dict[str, Any]: ...
+
+    def set_rate(self, rate: float) -> None: ...
+
+    def divide_scale(self, divisor: float) -> None: ...
+
+    def watch(self, batch: Sequence[Any]) -> tuple[Arithmetic, bool]:
+        """The arithmetic of the lowered step, and whether the compiler widens its half precision."""
+
+
+class Runtime(Protocol):
+    """A framework on one device, joined to its peers if there are several ranks."""
+
+    device: Device
+    kernels: str
+    backend: str | None  # what carries the gradients
+    is_asynchronous: bool
+    applied: dict[str, Any]
+
+    def make_learner(self, model: Model, weights: Mapping[str, Any]) -> Learner: ...
+
+    def place(self, array: Any) -> Any: ...
+
+    def all_reduce(self, array: Any) -> Any:
+        """The sum over the ranks of a placed array, once it is there."""
+
+    def peak_memory_bytes(self) -> int | None: ...
+
+
+class Framework(Protocol):
+    def survey(self) -> dict[str, Backend]: ...
+
+    def start(self, spec: Spec, seat: Seat, star: Star | None) -> Runtime: ...
+
+
+def load_framework(name: str) -> Framework:
+    module: Any = importlib.import_module(f"..frameworks.{name.partition(':')[0]}.runtime", __package__)
+    return module  # type: ignore[no-any-return]
+
+
+def precisions_of(capability: float | None) -> dict[str, str]:
+    """For an NVIDIA GPU's compute capability. That of AMD's is 0, and a CPU has none."""
+    found = dict.fromkeys(PRECISIONS, "native")
+    if not capability or capability < 8:
+        found["tf32"] = "tf32 needs an NVIDIA GPU, Ampere or later"
+    if capability and capability < 8:
+        found["bf16"] = "bf16 needs an NVIDIA GPU, Ampere or later; use fp16"
+    if capability is None:
+        found.update({name: "emulated" for name in _HALF_TYPES if not cpu_has(name)})
+    return found

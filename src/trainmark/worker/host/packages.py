@@ -1,0 +1,16 @@
+"""Finds installed packages without importing them."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import importlib.util
+
+
+def installed_version(package: str, module: str) -> str | None:
+    if not importlib.util.find_spec(module):
+        return None
+    for build in ("", "-cpu", "-rocm"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(package + build)
+    return "unknown"

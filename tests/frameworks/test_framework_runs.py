@@ -1,0 +1,155 @@
+"""Whole runs in JAX and TensorFlow."""
+
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from commands import TINY, run_json, trainmark
+from networks import write_network
+
+pytestmark = pytest.mark.frameworks
+ALL = ["--framework", "torch,jax,tensorflow"]
+
+
+def by_framework(report):
+    return {case["axes"]["framework"]: case for case in report["cases"]}
+
+
+def test_lenet_reaches_88_percent_on_fashion_mnist_in_all_three(fashion_mnist, tmp_path):
+    goal = ["--target-accuracy", "0.88", "--rounds", 1, "--keep-weights", "--device", "cpu"]
+    report = run_json("run", "lenet", "--data", fashion_mnist, *ALL, *goal, "--out", tmp_path / "run")
+    found = [case["accuracy"] for case in report["cases"]]
+    finals = [one["final"]["value"] for one in found]
+    assert len(finals) == 3
+    assert 0.88 <= min(finals) <= max(finals) <= min(finals) + 0.01
+    assert all(
+        one["seconds_to_target"]["value"] > 0 and one["seeds"][0]["held_out_images"] == 6000 for one in found
+    )
+    assert [(one["axis"], one["parity"]) for one in report["comparisons"]] == [("framework", "passed")] * 2
+    firsts = [case["evidence"]["trained"]["parts"][0]["first_loss"] for case in report["cases"]]
+    assert firsts == pytest.approx([firsts[0]] * 3, rel=1e-5)
+    for case in report["cases"]:
+        seen = [run_json("inspect", tmp_path / "run", "--case", case["id"], "--index", n) for n in range(6)]
+        assert sum(one["predictions"][0]["label"] == one["label"] for one in seen) >= 4
+
+
+def test_two_ranks_train_the_same_model_in_each_framework(tmp_path):
+    network = write_network(
+        tmp_path, "def build(self):\n    super().build()\n    self.model.module.drop.p = 0"
+    )
+    options = [
+        "--framework",
+        "torch,jax,tensorflow,tensorflow:xla",
+        "--ranks",
+        2,
+        "--steps",
+        6,
+        "--rounds",
+        1,
+    ]
+    cases = by_framework(run_json("run", network, *TINY, *options, "--out", tmp_path / "run"))
+    wanted = cases["torch"]
+    assert wanted["losses"][0]["updates"] == 6
+    for case in cases.values():
+        assert case["evidence"]["distributed"]["parameters_equal"] is True
+        assert case["losses"][0]["loss"]["value"] == pytest.approx(
+            wanted["losses"][0]["loss"]["value"], rel=1e-3
+        )
+        assert case["communication"]["bytes_per_step"] == 4 * wanted["evidence"]["parameters"]
+        assert case["kernels"] == "CPU"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A stack with everything that this one has, but for PyTorch and trainmark."""
+    folder = tmp_path_factory.mktemp("stack")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
+    [packages] = (folder / "env").glob("lib/python*/site-packages")
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(word in path.name.lower() for word in ("torch", "triton", "trainmark", "__pycache__")):
+            (packages / path.name).symlink_to(path)
+    assert subprocess.run([folder / "env/bin/python", "-c", "import torch"], capture_output=True).returncode
+    (folder / "site.toml").write_text(
+        '[stacks.bare]\npython = "env/bin/python"\n[frameworks]\njax = "bare"\n'
+    )
+    return folder / "site.toml"
+
+
+def test_a_stack_needs_no_pytorch(site, tmp_path):
+    options = [
+        "--framework",
+        "tensorflow",
+        "--stack",
+        "bare",
+        "--site",
+        site,
+        "--precision",
+        "fp16",
+        "--quick",
+    ]
+    report = run_json("run", write_network(tmp_path), "convnet", *TINY, *options, "--out", tmp_path / "run")
+    assert report["stacks"][0]["versions"]["torch"] is None
+    assert [(case["status"], case["evidence"]["precision"]["share"]) for case in report["cases"]] == [
+        ("ok", 1)
+    ] * 2
+    assert report["cases"][0]["axes"]["batch"] == 4
+    assert report["cases"][1]["input"]["resizer"] == "pillow"
+    assert not (tmp_path / "run" / "scratch").exists()
+
+
+def test_a_site_says_where_a_framework_is_and_what_it_cannot_do_is_unsupported(site, tmp_path):
+    options = ["--framework", "torch,jax", "--site", site, "--ranks", 2, "--strategy", "ddp,none", "--quick"]
+    report = run_json(
+        "run", "lenet", *TINY, *options, "--precision", "bf16", "--out", tmp_path / "run", code=1
+    )
+    assert [case["status"] for case in report["cases"]] == ["ok", "ok", "ok", "unsupported"]
+    assert "needs --framework torch" in report["cases"][3]["reason"]
+    assert [one["stack"] for one in report["stacks"]] == ["default", "bare"]
+    assert {one["parity"] for one in report["comparisons"] if one["axis"] == "framework"} == {"passed"}
+
+
+def test_a_comparison_of_networks_that_differ_says_so(tmp_path):
+    changes = "def loss(self, *batch):\n    return super().loss(*batch) * (2 if batch[0].is_meta else 1)"
+    options = [*TINY, "--framework", "torch,jax", "--quick", "--out", tmp_path / "run"]
+    done = trainmark("run", write_network(tmp_path, changes), *options)
+    assert done.returncode == 1
+    assert "but parity failed" in done.stdout
+    assert "the output of the layer multiply departs first" in " ".join(done.stdout.split())
+
+
+def test_an_operator_with_no_translation_is_named_before_anything_runs(tmp_path):
+    done = trainmark("run", "lenet", "reso", *TINY, "--framework", "torch,jax", "--out", tmp_path / "run")
+    assert (done.returncode, (tmp_path / "run").exists()) == (2, False)
+    assert "reso cannot run in jax" in done.stderr
+    assert "pixel_shuffle" in done.stderr
+
+
+def test_doctor_and_list_show_the_frameworks():
+    found = run_json("doctor")["platform"]["software"]["frameworks"]
+    assert {name: one["error"] for name, one in found.items()} == dict.fromkeys(
+        ["torch", "jax", "tensorflow"]
+    )
+    listed = {one["id"]: one for one in run_json("list")["frameworks"]}
+    assert listed["jax"]["version"]
+    assert "--loader stock or gpu" in listed["tensorflow:xla"]["cannot"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_on_a_gpu(tmp_path, precision):
+    options = [
+        "--size",
+        "tiny",
+        "--device",
+        "cuda",
+        "--precision",
+        precision,
+        "--quick",
+        "--out",
+        tmp_path / "run",
+    ]
+    report = run_json("run", "resnet18", *ALL, *options)
+    assert {case["kernels"] for case in report["cases"]} == {"cuDNN"}
+    assert len({tuple(case["devices"]) for case in report["cases"]}) == 1
