@@ -1,0 +1,49 @@
+"""The translated ResNet-18 against one written directly in each framework, each in fresh processes."""
+
+import dataclasses
+import functools
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from paired import paired_rounds, quietly, show
+
+from trainmark.launch.cluster import find_cluster
+from trainmark.plan.plan import Plan
+from trainmark.worker.protocol import Seat, Spec
+
+ROUNDS, BATCH, SIDE, STEPS = 9, 8, 64, 12
+ENVIRONMENT = {**find_cluster(Plan()).start_up, **os.environ}  # both sides get the same allocator
+
+
+def worker(task, **arguments):
+    """The worker's own task, without the start of a whole run around each round."""
+    command = sys.executable, "-m", "trainmark.worker.errand", task, json.dumps(arguments)
+    return json.loads(quietly(*command, env=ENVIRONMENT).splitlines()[-1])["value"]
+
+
+def translated(spec):
+    seat = Seat(threads=len(os.sched_getaffinity(0)))
+    window = worker("trial", spec=dataclasses.asdict(spec), seat=dataclasses.asdict(seat))["window"]
+    return window["items"] / window["seconds"]
+
+
+def direct(framework):
+    script = Path(__file__).with_name("direct_resnets.py")
+    return float(quietly(sys.executable, script, framework, *map(str, (BATCH, SIDE, STEPS)), env=ENVIRONMENT))
+
+
+if __name__ == "__main__":
+    met = []
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Spec("resnet18", "classifier:Classifier", "small", BATCH, "fp32", "cpu", steps=STEPS, network=folder)
+        worker("trace", spec=dataclasses.asdict(spec), processes=1)
+        for name in ("jax", "tensorflow"):
+            ours = functools.partial(translated, dataclasses.replace(spec, framework=name))
+            pairs = paired_rounds(functools.partial(direct, name), ours, ROUNDS)
+            show(f"{name}, written directly", [first for first, _ in pairs], "images/s")
+            ratios = [second / first for first, second in pairs]
+            met.append(show(f"{name}, translated over direct", ratios, "times", at_least=0.9))
+    sys.exit(not all(met))
