@@ -9,14 +9,29 @@ from paired import TRAINMARK, quietly, show
 DATA, SEEDS, EPOCHS = "/usr/share/datasets/fashion-mnist", 3, 8
 
 if __name__ == "__main__":
-    options = [f"--data={DATA}", "--framework=torch,jax,tensorflow", f"--rounds={SEEDS}", f"--epochs={EPOCHS}"]
+    options = [
+        f"--data={DATA}",
+        "--framework=torch,jax,tensorflow",
+        f"--rounds={SEEDS}",
+        f"--epochs={EPOCHS}",
+    ]
     with tempfile.TemporaryDirectory() as folder:
-        output = quietly(*TRAINMARK, "run", "lenet", *options, "--target-accuracy=0.88", f"--out={folder}", "--format=json")
+        output = quietly(
+            *TRAINMARK, "run", "lenet", *options, "--target-accuracy=0.88", f"--out={folder}", "--format=json"
+        )
     met, finals = [], []
     for case in json.loads(output)["cases"]:
         name, own = case["axes"]["framework"], case["accuracy"]
         finals.append(100 * own["final"]["value"])
-        met.append(show(f"{name}, final", [100 * one["curve"][-1]["accuracy"] for one in own["seeds"]], "%", at_least=88))
-        print(f"{name}, to 88%: {own['seconds_to_target']['value']:.3g} s, {own['steps_to_target']['value']:g} steps")
+        met.append(
+            show(
+                f"{name}, final",
+                [100 * one["curve"][-1]["accuracy"] for one in own["seeds"]],
+                "%",
+                at_least=88,
+            )
+        )
+        seconds, steps = (own[f"{unit}_to_target"]["value"] for unit in ("seconds", "steps"))
+        print(f"{name}, to 88%: {seconds:.3g} s, {steps:g} steps")
     met.append(show("the widest gap", [max(finals) - min(finals)], "points", at_most=1))
     sys.exit(not all(met))

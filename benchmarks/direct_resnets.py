@@ -36,7 +36,12 @@ def in_jax(images, labels):
             kernel, scale, shift = weights[name]
             pads = [(len(kernel) // 2,) * 2] * 2
             x = jax.lax.conv_general_dilated(
-                x, kernel, (stride, stride), pads, dimension_numbers=("NHWC", "HWIO", "NHWC"), precision="highest"
+                x,
+                kernel,
+                (stride, stride),
+                pads,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                precision="highest",
             )
             mean = x.mean((0, 1, 2))
             variance = jnp.maximum(0, jnp.square(x).mean((0, 1, 2)) - jnp.square(mean))
@@ -53,7 +58,9 @@ def in_jax(images, labels):
 
     def update(state, images, labels):
         weights, running, moments = state
-        (loss, running), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights, running, images, labels)
+        (loss, running), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+            weights, running, images, labels
+        )
         changes, moments = optimizer.update(gradients, moments, weights)
         return (optax.apply_updates(weights, changes), running, moments), loss
 
@@ -101,7 +108,10 @@ def in_tensorflow(images, labels):
 
 def rate(framework, batch, side, steps):
     chance = np.random.default_rng(1)
-    images, labels = chance.standard_normal((batch, side, side, 3), np.float32), chance.integers(CLASSES, size=batch)
+    images, labels = (
+        chance.standard_normal((batch, side, side, 3), np.float32),
+        chance.integers(CLASSES, size=batch),
+    )
     step = {"jax": in_jax, "tensorflow": in_tensorflow}[framework](images, labels)
     for _ in range(4):
         float(step())

@@ -38,7 +38,9 @@ def direct(framework):
 if __name__ == "__main__":
     met = []
     with tempfile.TemporaryDirectory() as folder:
-        spec = Spec("resnet18", "classifier:Classifier", "small", BATCH, "fp32", "cpu", steps=STEPS, network=folder)
+        spec = Spec(
+            "resnet18", "classifier:Classifier", "small", BATCH, "fp32", "cpu", steps=STEPS, network=folder
+        )
         worker("trace", spec=dataclasses.asdict(spec), processes=1)
         for name in ("jax", "tensorflow"):
             ours = functools.partial(translated, dataclasses.replace(spec, framework=name))

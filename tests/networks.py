@@ -66,7 +66,7 @@ class Layers(nn.Module):
         tokens = F.gelu(self.mix(self.layer_norm(x.flatten(2).transpose(1, 2))))
         pooled = F.adaptive_avg_pool2d(x, (2, 1)).view(x.size(0), -1)
         both = torch.cat([tokens[:, 1:].softmax(1).square().sum(1), F.gelu(pooled, approximate="tanh")], 1)
-        return self.head(self.rows((1 - both.sigmoid()).sqrt() + (-both.abs()).exp() ** 2))
+        return self.head(self.rows((1 - both.float().sigmoid()).sqrt() + (-both.abs()).exp() ** 2))
 
 def build(self):
     self.model = Part(self.Layers(), RECIPE)

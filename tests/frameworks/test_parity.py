@@ -26,12 +26,14 @@ PARAMETERS = {  # as torchvision documents them; GoogLeNet's with both auxiliary
 }
 
 
-@pytest.mark.parametrize("model", PARAMETERS)
-def test_the_frameworks_compute_the_same(model):
-    report = run_json("parity", model, "--size", "tiny")
-    assert [(one["framework"], one["verdict"], one["parameters"]) for one in report["parity"]] == [
-        (name, "passed", PARAMETERS[model]) for name in ("jax", "tensorflow")
-    ]
+@pytest.mark.parametrize(
+    "models", [["inception_v3", "alexnet", "lenet"], ["googlenet", "vgg11", "resnet50"]], ids=",".join
+)
+def test_the_frameworks_compute_the_same(models):
+    report = run_json("parity", *models, "--size", "tiny")
+    assert [
+        (one["workload"], one["framework"], one["verdict"], one["parameters"]) for one in report["parity"]
+    ] == [(model, name, "passed", PARAMETERS[model]) for model in models for name in ("jax", "tensorflow")]
     for one in report["parity"]:
         assert one["first_loss"] == pytest.approx(one["reference_first_loss"], rel=1e-4)
         stages = {(check["precision"], check["stage"]) for check in one["checks"]}

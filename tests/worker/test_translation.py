@@ -76,13 +76,16 @@ def loss_with(expression):
         (loss_with("x.detach() + x"), "operator detach"),
         (loss_with("(x[:, :2].mul_(2), x)[1]"), "in place through a view"),
         (loss_with("torch.add(x, x, alpha=2)"), "operator add with alpha"),
-        (loss_with("x * __import__('random').random()"), "changes from one step to the next"),
+        (loss_with("x * __import__('random').random()"), "change from one step to the next"),
         (
             "def build(self):\n    super().build()\n    self.model.module.drop = nn.PReLU()",
             r"prelu \(in drop\)",
         ),
-        ("def build(self):\n    super().build()\n    self.model.module.norm.momentum = None", "changes from"),
+        ("def build(self):\n    super().build()\n    self.model.module.norm.momentum = None", "change from"),
         ("def build(self):\n    super().build()\n    self.other = Part(Net(), SGD(lr=1))", "trains 2 parts"),
+        ("def loss(self, *batch):\n    self.seed += 1\n    return super().loss(*batch)", "keeps state"),
+        ("def batches(self):\n    return [(torch.randn(4, 3, 8, 8), torch.full((4,), -100))]", "label -100"),
+        (loss_with("x.to(torch.float64)"), "operator to with torch.float64"),
         ("def batches(self):\n    yield from super().batches()", "PyTorch streams its input"),
         (
             "def step(self, *given):\n    return super().step(*given) + super().step(*given)",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trainmark.analysis import intervals
 from trainmark.analysis.intervals import Estimate
+from trainmark.plan.plan import Plan
 from trainmark.store.records import Trial
 from trainmark.worker.protocol import Training
 
@@ -14,6 +15,7 @@ class Accuracy:
     """Over the rounds, each of which has its own seed."""
 
     target: float | None
+    stops_at_target: bool  # if so, the final accuracy says little
     final: Estimate
     epochs: Estimate
     missed_by: list[int]  # the seeds that never reached the target
@@ -23,7 +25,8 @@ class Accuracy:
     seeds: list[Training]
 
 
-def summarise(trials: Sequence[Trial], target: float | None) -> Accuracy | None:
+def summarise(trials: Sequence[Trial], plan: Plan) -> Accuracy | None:
+    target = plan.target_accuracy
     seeds = [own for trial in trials if (own := trial.measurements[0].training) and own.curve]
     if not seeds:
         return None
@@ -35,6 +38,7 @@ def summarise(trials: Sequence[Trial], target: float | None) -> Accuracy | None:
     reached = list(filter(None, firsts.values())) if all(firsts.values()) else []
     return Accuracy(
         target=target,
+        stops_at_target=not plan.epochs,
         final=intervals.median([own.curve[-1].accuracy for own in seeds]),
         epochs=intervals.median([own.curve[-1].epochs for own in seeds]),
         missed_by=[seed for seed, point in firsts.items() if point is None],

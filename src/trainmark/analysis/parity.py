@@ -105,4 +105,4 @@ def verdict_for(cases: Sequence[Case], parities: Sequence[Parity]) -> str:
         for case in cases
         if case.axes.framework != TORCH
     }
-    return next(one for one in ("failed", "not measured", "passed") if one in verdicts)
+    return next((one for one in ("failed", "not measured") if one in verdicts), "passed")

@@ -73,7 +73,7 @@ class Report:
     @property
     def passed(self) -> bool:
         healthy = not (self.fleet and self.fleet.bad_hosts)
-        alike = all(one.verdict == "passed" for one in self.parity)
+        alike = all(one.parity in (None, "passed") for one in self.comparisons)
         reached = not any(case.accuracy and case.accuracy.missed_by for case in self.cases)
         return (
             self.complete
@@ -143,8 +143,10 @@ def make_report(run: Run) -> Report:
     if setup is None:
         return Report(FORMAT, False, *head)
     cases = {case.id: case for case in setup.cases}
-    target, parities = manifest.plan.target_accuracy, [judge(one) for one in run.parities]
-    results = {case.id: summarise(case, setup.device, run.trials[case.id], target) for case in setup.cases}
+    parities = [judge(one) for one in run.parities]
+    results = {
+        case.id: summarise(case, setup.device, run.trials[case.id], manifest.plan) for case in setup.cases
+    }
     scores = [score_entry(scoring, manifest.suite, cases, results) for scoring in setup.scorings]
     fleet = judge_fleet(run, setup, results, scores) if manifest.plan.each_host else None
     baseline = (scores[0].score, scores[0].partial_score) if scores else (None, None)

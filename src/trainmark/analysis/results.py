@@ -13,6 +13,7 @@ from trainmark.analysis.losses import Loss
 from trainmark.analysis.pipeline import Input
 from trainmark.analysis.verification import verify
 from trainmark.plan.cases import Axes, Case
+from trainmark.plan.plan import Plan
 from trainmark.store.records import Trial
 from trainmark.worker.protocol import Measurement
 
@@ -92,7 +93,7 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
     }
 
 
-def summarise(case: Case, device: str, trials: Sequence[Trial], target: float | None = None) -> CaseResult:
+def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan) -> CaseResult:
     bad = next((trial for trial in trials if trial.ending.status != "ok"), None)
     rounds = [
         RoundResult(
@@ -134,7 +135,7 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], target: float | 
             communication=communication.summarise(trials),
             losses=losses.summarise(case, trials),
             compile_seconds=intervals.median(compiling) if all(compiling) else None,
-            accuracy=accuracy.summarise(trials, target),
+            accuracy=accuracy.summarise(trials, plan),
         )
     weight = int(case.weight) if float(case.weight).is_integer() else case.weight
     return CaseResult(

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import Failure, Job, drive
 from trainmark.launch.meeting import make_job
+from trainmark.launch.workshop import Place
+from trainmark.plan.frameworks import TORCH
 from trainmark.store import records
 from trainmark.store.records import Checks, Fingerprint, Link, Setup
 from trainmark.system.network import NoNetworkError
@@ -26,8 +28,13 @@ def pairings(hosts: Sequence[str], seed: int) -> list[list[tuple[str, str]]]:
     return [pairs for pairs in rounds if pairs]
 
 
+def _with_torch(fleet: Fleet) -> list[Place]:
+    """These checks are written in PyTorch."""
+    return [place for place, one in fleet.usable.items() if not one.software.frameworks[TORCH].error]
+
+
 def _fingerprints(fleet: Fleet, setup: Setup) -> list[Fingerprint]:
-    asked = {place: {"device": setup.device} for place in fleet.usable}
+    asked = {place: {"device": setup.device} for place in _with_torch(fleet)}
     answers = fleet.workshop.ask_each(Fingerprints, "fingerprint", asked, setup.timing.timeout_seconds)
     return [
         Fingerprint(*place, {}, answer.reason)
@@ -38,7 +45,7 @@ def _fingerprints(fleet: Fleet, setup: Setup) -> list[Fingerprint]:
 
 
 def _links(fleet: Fleet, setup: Setup, seed: int) -> list[Link]:
-    stack, links = fleet.first[0], []
+    stack, links = next((name for name, _ in _with_torch(fleet)), ""), []
     seconds = min(setup.timing.timeout_seconds, _MOST_LINK_SECONDS)
     spec = Spec("allreduce", "", setup.size, 1, "fp32", setup.device, ranks=2, timeout_seconds=seconds)
     for pairs in pairings([host for name, host in fleet.usable if name == stack], seed):

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 from collections.abc import Collection
 
+from trainmark.analysis.parity import judge, verdict_for
 from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
 from trainmark.launch import planning
 from trainmark.launch.acceptance import check_hosts
 from trainmark.launch.cluster import Cluster
 from trainmark.launch.fleet import Fleet
-from trainmark.launch.networks import trace_networks
-from trainmark.launch.parity import check_compared
+from trainmark.launch.networks import trace_networks, untraced
+from trainmark.launch.parity import check_parity
 from trainmark.launch.rounds import Progress, Rounds
 from trainmark.launch.signals import Stop, StoppedError
 from trainmark.launch.workshop import Workshop
+from trainmark.plan.cases import Case
 from trainmark.plan.values import GENERATED
 from trainmark.store.folder import RunFolder
 from trainmark.store.legs import OpenLeg
-from trainmark.store.records import Attempt, FirstResult, Parities, Run
+from trainmark.store.records import Attempt, FirstResult, Parities, Run, Setup
 
 
 def _to_retry(run: Run, leg: int, hosts: Collection[str]) -> Attempt | None:
@@ -43,12 +45,24 @@ def _without(run: Run, cases: Collection[str]) -> Run:
     )
 
 
+def _unproven(run: Run, setup: Setup) -> list[Case]:
+    """Cases in a comparison of frameworks whose parity has not been measured."""
+    parities = [judge(one) for one in run.parities]
+    compared = [case for case in setup.cases if "framework" in case.varied and not case.unsupported]
+    return [case for case in compared if verdict_for([case], parities) == "not measured"]
+
+
 def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, progress: Progress) -> None:
     run, cluster, number = folder.read(), workshop.cluster, leg.record.number
     manifest, setup = run.manifest, run.manifest.setup
     attempt = _to_retry(run, number, cluster.names) if retry else None
     unchecked = manifest.plan.each_host and (not run.checks or attempt is not None)
-    if setup and not (attempt or unchecked or Rounds(run, setup, cluster.names).trials_left):
+    if setup and not (
+        attempt
+        or unchecked
+        or (retry and _unproven(run, setup))
+        or Rounds(run, setup, cluster.names).trials_left
+    ):
         return
     deadline = cluster.deadline()
     progress.say(
@@ -78,7 +92,8 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
     if unchecked:
         progress.say("Checking each device's arithmetic, and the links between hosts")
         folder.add(number, check_hosts(fleet, setup, manifest.plan.seed))
-    if not run.parities and (parities := check_compared(fleet, setup, manifest.plan, networks, progress.say)):
+    unproven = [case for case in _unproven(run, setup) if case.id not in untraced(networks)]
+    if parities := check_parity(fleet, setup, manifest.plan, unproven, progress.say):
         folder.add(number, Parities(parities))
     progress.say(
         f"{len(rounds.trials_left)} trials at size {setup.size} on {setup.device_model} ({setup.device}), "

@@ -26,6 +26,10 @@ def tracing_spec(case: Case, round_number: int, setup: Setup, plan: Plan, fleet:
     return Spec(own.workload, own.definition, own.size, own.batch, "fp32", "cpu", **fields)
 
 
+def untraced(networks: Networks) -> set[str]:
+    return {name for (name, _), network in networks.items() if isinstance(network, Failure)}
+
+
 def refuse(case: Case, failure: Failure) -> UserError:
     return UserError(
         f"{case.workload} cannot run in {case.axes.framework}: {failure.reason.rstrip('.')}. "

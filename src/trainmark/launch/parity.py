@@ -9,7 +9,7 @@ from trainmark.launch import planning
 from trainmark.launch.cluster import find_cluster
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import Failure
-from trainmark.launch.networks import Networks, refuse, tracing_spec
+from trainmark.launch.networks import refuse, tracing_spec
 from trainmark.launch.workshop import temporary_workshop
 from trainmark.plan.cases import Case
 from trainmark.plan.frameworks import TORCH
@@ -69,14 +69,6 @@ def check_parity(
             own = networks.setdefault((case.workload, case.axes.data), {})
             own.setdefault((case.axes.framework, case.axes.stack), case)
     return [one for own in networks.values() for one in _measure(fleet, setup, plan, [*own.values()], say)]
-
-
-def check_compared(
-    fleet: Fleet, setup: Setup, plan: Plan, networks: Networks, say: Say
-) -> list[ParityEvidence]:
-    traced = {name for (name, _), network in networks.items() if not isinstance(network, Failure)}
-    compared = [case for case in setup.cases if "framework" in case.varied and case.id in traced]
-    return check_parity(fleet, setup, plan, compared, say)
 
 
 def check_models(asked: Plan, say: Say) -> tuple[list[ParityEvidence], list[str]]:

@@ -145,6 +145,7 @@ class _Block:
             "copies": axes.copies != self._usual_copies,
             "strategy": axes.ranks > 1 and strategy.definition != DDP.definition,
             "cold": axes.cold,
+            "resizer": "framework" in varied and axes.data in self._streamed,
             "link_rate": link,
             "epochs": plan.tests_accuracy,
         }

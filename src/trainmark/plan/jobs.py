@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from trainmark.errors import UserError
 from trainmark.plan import catalog, expansion, order, selection
 from trainmark.plan.cases import slug
+from trainmark.plan.frameworks import TORCH
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan, timing
 from trainmark.plan.site import JobOptions, format_time
 from trainmark.plan.suite import Suite
 from trainmark.worker.protocol import Description
 
+_PARITY_SECONDS, _COMPILE_SECONDS = 300.0, 60.0
 _START_UP_SECONDS = 60.0
 _CPU_CORES = 2  # enough for the cases of `scaling`
 
@@ -33,7 +35,7 @@ def assumed_size(plan: Plan) -> str:
 
 def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float]:
     """Trials that run one after another, and their seconds."""
-    size, count = assumed_size(plan), 0
+    size, count, translating = assumed_size(plan), 0, 0.0
     entries = {
         name: one.model_copy(update={"data": None}) for name, one in selection.select(plan, suite).items()
     }
@@ -43,9 +45,13 @@ def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float
             [one], plan.model_copy(update={"data": []}), size, "cuda" if devices else "cpu", nodes, {}
         )
         count += len(found) * (len(plan.data) if plan.data and one.definition.reads else 1)
+        translated = [case.axes.framework for case in found if case.axes.framework != TORCH]
+        translating += _PARITY_SECONDS * len(set(translated)) * (len(plan.framework) > 1)
+        translating += _COMPILE_SECONDS * len(translated) * timing(plan, size).rounds
     times = timing(plan, size)
-    return count * times.rounds, _START_UP_SECONDS + count * times.rounds * order.expected_seconds(
-        times, size
+    return (
+        count * times.rounds,
+        _START_UP_SECONDS + translating + count * times.rounds * order.expected_seconds(times, size),
     )
 
 
@@ -69,6 +75,8 @@ def _by_nodes(plan: Plan, job: JobOptions, split: bool) -> dict[int, Plan]:
 def divide(plan: Plan, suite: Suite, job: JobOptions, split: bool) -> list[Piece]:
     if plan.each_host and len(job.partition) > 1:
         raise UserError("--each-host judges like hosts against each other. Submit each partition on its own.")
+    if plan.tests_accuracy and not job.time:
+        raise UserError("How long training to an accuracy takes cannot be estimated. Give --time.")
     pieces = []
     for partition in [[name] for name in job.partition] or [[]]:
         for nodes, own in _by_nodes(plan, job, split).items():

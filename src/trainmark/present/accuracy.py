@@ -59,7 +59,7 @@ def accuracy_sections(report: Report) -> Document:
     if not cases:
         return []
     first = next(iter(cases.values()))
-    header = ["case", ">epochs", ">final", "95% interval"]
+    header = ["case", ">epochs", ">at the stop" if first.stops_at_target else ">final", "95% interval"]
     header += [f">seconds to {first.target:.4g}", "95% interval", ">steps"] if first.target else []
     rows = [
         [name, f"{own.epochs.value:.2f}", *_percent(own.final), *_to_target(own)]

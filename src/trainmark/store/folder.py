@@ -16,7 +16,17 @@ from trainmark.plan import digests
 from trainmark.plan.plan import Plan
 from trainmark.plan.suite import Suite
 from trainmark.store import legs, records, trials
-from trainmark.store.records import FORMAT, Attempt, Checks, Manifest, Parities, Run, Submission, Survey
+from trainmark.store.records import (
+    FORMAT,
+    Attempt,
+    Checks,
+    Manifest,
+    Parities,
+    ParityEvidence,
+    Run,
+    Submission,
+    Survey,
+)
 
 DEFAULT_PARENT = Path("trainmark-runs")
 GROUP_FILE = "group.json"
@@ -187,8 +197,15 @@ class RunFolder:
             records.read_numbered(Survey, self.path / "surveys"),
             records.read_numbered(Checks, self.path / "checks"),
             records.read_numbered(Attempt, self.path / "attempts"),
-            [one for each in records.read_numbered(Parities, self.path / "parity") for one in each.evidence],
+            self._parities(),
         )
+
+    def _parities(self) -> list[ParityEvidence]:
+        """The latest of each."""
+        every = (
+            one for each in records.read_numbered(Parities, self.path / "parity") for one in each.evidence
+        )
+        return list({(one.workload, one.framework, one.stack, one.data): one for one in every}.values())
 
     def add(self, leg: int, record: Survey | Checks | Parities) -> None:
         name = {Survey: "surveys", Checks: "checks", Parities: "parity"}[type(record)]

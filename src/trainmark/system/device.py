@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from trainmark.errors import UserError
-from trainmark.plan.frameworks import FRAMEWORKS, TORCH
+from trainmark.plan.frameworks import FRAMEWORKS, TORCH, family
 from trainmark.worker.facts import Framework, Platform, Software
 from trainmark.worker.protocol import ACCELERATORS
 
@@ -25,11 +25,22 @@ def title(software: Software) -> str:
 
 
 def led_by(platform: Platform, asked: Sequence[str]) -> Platform:
-    """The platform with the devices of the first of these frameworks that works."""
+    """The platform with the devices of the first of these frameworks that works, and no other's packages."""
     found = platform.software.frameworks
     lead = next((name for name in asked if not found[name].error), asked[0])
+    unused = {
+        one
+        for name, known in FRAMEWORKS.items()
+        if family(name) not in (*asked, TORCH)
+        for one in known.packages
+    }
+    packages = {name: version for name, version in platform.software.packages.items() if name not in unused}
     software = dataclasses.replace(
-        platform.software, lead=lead, backends=found[lead].backends, error=found[lead].error
+        platform.software,
+        packages=packages,
+        lead=lead,
+        backends=found[lead].backends,
+        error=found[lead].error,
     )
     return dataclasses.replace(platform, software=software)
 

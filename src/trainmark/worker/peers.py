@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 from typing import Any, TextIO
 
+from .host.machine import address_of
 from .protocol import Rendezvous
 
 _GREETING_SECONDS = 10.0
@@ -69,6 +71,10 @@ class Star:
 
     def hold_ports(self) -> list[str]:
         """An address and a port on every process, for a framework's server. Nothing else gets them."""
+        for name in ("http_proxy", "https_proxy", "grpc_proxy"):  # gRPC would send the ranks' traffic there
+            os.environ.pop(name, None)
+        chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+        self.address = (chosen and address_of(chosen)) or self.address
         held = socket.socket()
         for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):  # the server binds it a second time
             held.setsockopt(socket.SOL_SOCKET, option, 1)

@@ -23,7 +23,6 @@ _PACKAGES = {
     "minigrid": "minigrid",
     "ale-py": "ale_py",
     "jax": "jax",
-    "jaxlib": "jaxlib",
     "optax": "optax",
     "tensorflow": "tensorflow",
 }

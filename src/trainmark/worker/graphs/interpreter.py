@@ -16,6 +16,7 @@ from .network import Graph, Node, Order, batch_order, channels_last
 from .operators import Operators, Padding, Pair
 
 _WIDTHS = ("float64", "float32", "float16", "bfloat16")
+_NEVER_HALF = ("power", "exp", "log", "rsqrt")  # as under autocast on a GPU
 _IMAGE = channels_last(4)
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
@@ -81,6 +82,8 @@ class Interpreter:
         return Value(array, self._orders[name]) if name in self._orders else plain(array)
 
     def _apply(self, node: Node, given: list[Any]) -> Value:
+        if node.operator in _NEVER_HALF:
+            given = [self._layer_to_float(node, one) if isinstance(one, Value) else one for one in given]
         if node.operator in self._ops.functions:
             return given[0].holding(self._ops.functions[node.operator](given[0].array))  # type: ignore[no-any-return]
         if node.operator in _ARITHMETIC:

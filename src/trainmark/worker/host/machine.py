@@ -91,7 +91,7 @@ def cpu_has(precision: str) -> bool:
     return bool(re.search(flags[precision], files.read("/proc/cpuinfo")))
 
 
-def _address(interface: str, request: int = _SIOCGIFADDR) -> str | None:
+def address_of(interface: str, request: int = _SIOCGIFADDR) -> str | None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
             answer = fcntl.ioctl(handle, request, struct.pack("256s", interface.encode()))
@@ -104,10 +104,10 @@ def interfaces() -> list[Interface]:
     with contextlib.suppress(OSError):
         for _, name in socket.if_nameindex():
             megabits = files.read_number(f"/sys/class/net/{name}/speed")
-            address = _address(name)
+            address = address_of(name)
             up = address is not None or files.read(f"/sys/class/net/{name}/operstate") == "up"
             speed = megabits * 10**6 if megabits else None
-            found.append(Interface(name, address, up, speed, _address(name, _SIOCGIFNETMASK)))
+            found.append(Interface(name, address, up, speed, address_of(name, _SIOCGIFNETMASK)))
     return found
 
 

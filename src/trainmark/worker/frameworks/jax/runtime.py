@@ -58,6 +58,7 @@ def survey() -> dict[str, Backend]:
 
 
 def _join(spec: Spec, seat: Seat, star: Star) -> None:
+    coordinator = star.hold_ports()[0]
     if spec.device == "cpu":
         # Left to itself Gloo listens on whatever the host's name resolves to, which is often loopback.
         lib = importlib.import_module("jax._src.lib")
@@ -66,7 +67,6 @@ def _join(spec: Spec, seat: Seat, star: Star) -> None:
             library.make_gloo_tcp_collectives, hostname=star.address
         )
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    coordinator = star.hold_ports()[0]
     jax.distributed.initialize(
         coordinator,
         star.size,

@@ -49,11 +49,13 @@ def _convolution(
     reach = [by * (wide - 1) + 1 for wide, by in zip(weight.shape[2:], _pair(dilation))]
     if isinstance(padding, str):
         padding = [(wide - 1) // 2 for wide in reach] if padding == "same" else 0
+    # cuDNN pads only both sides alike, and anything else costs a copy.
+    pads = [[before, max(before, after)] for before, after in _padding(input, out, reach, stride, padding)]
     options = {"stride": _pair(stride), "dilation": _pair(dilation), "groups": groups}
     return Layer(
         "convolution",
         [input, weight, bias],
-        {**options, "padding": _padding(input, out, reach, stride, padding)},
+        {**options, "padding": pads},
     )
 
 
@@ -133,11 +135,11 @@ def _multiply_add(out: Tensor, input: Tensor, tensor1: Tensor, tensor2: Tensor, 
     return Layer("multiply_add", [input, tensor1, tensor2])
 
 
-def _convert(out: Tensor, input: Tensor, *_: Any, **__: Any) -> Layer:
-    if out.dtype == input.dtype or {out.dtype, input.dtype} == {torch.float32, torch.float64}:
-        return Layer("same", [input])
-    _refuse(**{str(out.dtype): out.dtype != torch.float32})
-    return Layer("to_float", [input])
+def _convert(out: Tensor, input: Tensor, *given: Any, **options: Any) -> Layer:
+    """A cast to fp32 changes nothing now, and does under autocast."""
+    asked = [one for one in (*given, *options.values()) if isinstance(one, (torch.dtype, Tensor))]
+    _refuse(**{str(out.dtype): out.dtype not in (torch.float32, input.dtype)})
+    return Layer("to_float" if asked and out.is_floating_point() else "same", [input])
 
 
 def _reshape(out: Tensor, input: Tensor, *_: Any, **__: Any) -> Layer:
@@ -181,6 +183,7 @@ def _clip(out: Tensor, input: Tensor, min: Any = None, max: Any = None) -> Layer
 def _loss(operator: str, out: Tensor, input: Tensor, target: Tensor, **options: Any) -> Layer:
     _refuse(weight=options.get("weight") is not None, ignore_index=options.get("ignore_index", -100) != -100)
     _refuse(**{"a reduction other than the mean": options.get("reduction", "mean") != "mean"})
+    _refuse(**{name: options.get(name) is not None for name in ("size_average", "reduce")})
     if operator != "squared_error":
         _refuse(**{"anything but one label a row": input.dim() != 2 or target.is_floating_point()})
     smoothing = {"smoothing": options.get("label_smoothing", 0.0)} if operator == "cross_entropy" else {}
@@ -220,8 +223,9 @@ RULES: dict[str, Callable[..., Layer]] = {
     "layer_norm": _layer_norm,
     "dropout": _dropout,
     "addcmul": _multiply_add,
+    "float": lambda out, input: Layer("to_float", [input]),
     "neg": lambda out, input: Layer("multiply", [input, -1.0]),
-    "square": lambda out, input: Layer("multiply", [input, input]),
+    "square": lambda out, input: Layer("power", [input, 2.0]),
     "permute": _permute,
     "getitem": _slice,
     "mean": _partial(_mean, False),
@@ -241,7 +245,7 @@ RULES: dict[str, Callable[..., Layer]] = {
     "mse_loss": _partial(_loss, "squared_error"),
     **dict.fromkeys(("transpose", "t"), _transpose),
     **dict.fromkeys(("view", "reshape", "flatten", "squeeze", "unsqueeze"), _reshape),
-    **dict.fromkeys(("float", "to", "contiguous", "clone"), _convert),
+    **dict.fromkeys(("to", "contiguous", "clone"), _convert),
     **dict.fromkeys(
         ("cat", "concat"),
         lambda out, tensors, dim=0: Layer("concatenate", tensors, {"axis": dim % out.dim()}),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ from ...workload import Part, Workload
 from .building import build, evaluating, find_parts, seed_everything
 from .feed import map_tensors
 from .tracer import Tracer, named_weights, on_meta, tensors_in
+
+_IGNORED_LABEL = -100
 
 
 class Updates:
@@ -100,6 +103,22 @@ def _record_evaluation(
     return graph if len(graph.outputs) == 1 else None
 
 
+def _state(workload: Workload, part: Part) -> list[Any]:
+    """What a step could change for the next one to see. A graph would not."""
+    holders = (workload, *part.module.modules())
+    plain = (bool, int, float, str)
+    return [
+        [
+            {name: one if isinstance(one, plain) else id(one) for name, one in vars(holder).items()}
+            for holder in holders
+        ],
+        [one._version for one in named_weights(part.module).values()],
+        random.getstate(),
+        np.random.get_state()[1].tolist(),  # type: ignore[index]
+        np.random.get_state()[2],  # type: ignore[index]
+    ]
+
+
 def translate(spec: Spec) -> Translation:
     workload = build(dataclasses.replace(spec, loader="fast"), Seat(), torch.device("cpu"))
     parts = find_parts(workload)
@@ -107,8 +126,8 @@ def translate(spec: Spec) -> Translation:
         raise UnsupportedError(f"it trains {len(parts)} parts, and only a workload of one can be translated")
     [(part, name)] = parts.items()
     weights = dict(named_weights(part.module))
-    versions = [one._version for one in weights.values()]
     batches, source = _draw_batches(workload)
+    state = _state(workload, part)
     if not tensors_in(batches):
         _record_step(workload, part, weights, batches[0])
         raise UnsupportedError("its step makes its own input, which must come from batches()")
@@ -120,9 +139,16 @@ def translate(spec: Spec) -> Translation:
         )
     if len(shapes) > 1:
         raise UnsupportedError("its batches differ in shape")
-    if first != second or any(one._version != old for one, old in zip(weights.values(), versions)):
-        raise UnsupportedError("what its step computes changes from one step to the next")
+    if first != second or state != _state(workload, part) or workload.period != 1:
+        raise UnsupportedError(
+            "its step keeps state or draws numbers, so it may change from one step to the next"
+        )
     preparation, training, items = first
+    has_labels = any(node.operator in ("cross_entropy", "likelihood") for node in training.nodes)
+    if has_labels and any(
+        (one == _IGNORED_LABEL).any() for one in tensors_in(batches) if one.dtype == torch.int64
+    ):
+        raise UnsupportedError(f"there is no translation for ignoring the label {_IGNORED_LABEL}")
     needed = training.needed()
     network = Network(
         part=name,

@@ -73,11 +73,15 @@ class TensorflowOperators:
         self, x: Any, kernel: Any, bias: Any, stride: Pair, padding: Padding, dilation: Pair, groups: int
     ) -> Any:
         reach = [by * (wide - 1) + 1 for wide, by in zip(kernel.shape[:2], dilation)]
-        pads = _by_name(x, reach, stride, padding) or [[0, 0], *padding, [0, 0]]
+        name = _by_name(x, reach, stride, padding)
+        pads = name or [[0, 0], *padding, [0, 0]]
         convolve = functools.partial(tf.nn.conv2d, strides=stride, padding=pads, dilations=dilation)
         if 1 < groups == x.shape[-1] and stride[0] == stride[1] and max(dilation) == 1:
+            # oneDNN's fused depthwise kernel aborts on explicit padding.
             kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, -1])
-            result = tf.nn.depthwise_conv2d(x, kernel, [1, *stride, 1], pads)
+            result = tf.nn.depthwise_conv2d(
+                x if name else _padded(x, padding), kernel, [1, *stride, 1], name or "VALID"
+            )
         elif groups == 1 or self._has_grouped_kernels:
             result = convolve(x, kernel)
         else:
