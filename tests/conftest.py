@@ -12,6 +12,9 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINMARK_CACHE", str(folder))
         patch.delenv("OMP_NUM_THREADS", raising=False)
+        patch.setenv(
+            "OMP_WAIT_POLICY", "passive"
+        )  # tests run side by side, and spinning would starve the other
         yield folder
 
 

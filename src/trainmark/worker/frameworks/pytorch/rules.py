@@ -160,6 +160,8 @@ def _transpose(out: Tensor, input: Tensor, dim0: int = 0, dim1: int = -1) -> Lay
 
 def _slice(out: Tensor, input: Tensor, index: Any) -> Layer:
     pieces = index if isinstance(index, tuple) else (index,)
+    if pieces[0] is Ellipsis:
+        pieces = (slice(None),) * (input.dim() + 1 - len(pieces)) + pieces[1:]
     _refuse(**{"anything but slices": not all(isinstance(piece, slice) for piece in pieces)})
     bounds = [[one.start, one.stop, one.step] for one in pieces] + [[None]] * (input.dim() - len(pieces))
     return Layer("slice", [input], {"bounds": bounds})

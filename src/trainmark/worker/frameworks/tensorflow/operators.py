@@ -28,8 +28,9 @@ def _padded(x: Any, padding: Padding, fill: float = 0.0) -> Any:
 
 
 class TensorflowOperators:
-    def __init__(self, has_grouped_kernels: bool) -> None:
-        self._has_grouped_kernels = has_grouped_kernels
+    def __init__(self, has_general_kernels: bool) -> None:
+        """The CPU's own kernels have no gradient for groups or dilation."""
+        self._has_general_kernels = has_general_kernels
         self.functions: Mapping[str, Callable[[Any], Any]] = {
             "gelu_tanh": functools.partial(tf.nn.gelu, approximate=True),
             **{name: getattr(tf.nn, name) for name in ("relu", "gelu", "silu")},
@@ -76,13 +77,16 @@ class TensorflowOperators:
         name = _by_name(x, reach, stride, padding)
         pads = name or [[0, 0], *padding, [0, 0]]
         convolve = functools.partial(tf.nn.conv2d, strides=stride, padding=pads, dilations=dilation)
+        if max(dilation) > 1 and not self._has_general_kernels:
+            x = _padded(x, padding)
+            convolve = functools.partial(tf.nn.convolution, strides=stride, dilations=dilation)
         if 1 < groups == x.shape[-1] and stride[0] == stride[1] and max(dilation) == 1:
             # oneDNN's fused depthwise kernel aborts on explicit padding.
             kernel = tf.reshape(kernel, [*kernel.shape[:2], groups, -1])
             result = tf.nn.depthwise_conv2d(
                 x if name else _padded(x, padding), kernel, [1, *stride, 1], name or "VALID"
             )
-        elif groups == 1 or self._has_grouped_kernels:
+        elif groups == 1 or self._has_general_kernels:
             result = convolve(x, kernel)
         else:
             result = tf.concat([*map(convolve, tf.split(x, groups, 3), tf.split(kernel, groups, 3))], 3)
