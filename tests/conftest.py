@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+# Tests run side by side, and the spinning threads of one would starve the other.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -12,9 +14,6 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRAINMARK_CACHE", str(folder))
         patch.delenv("OMP_NUM_THREADS", raising=False)
-        patch.setenv(
-            "OMP_WAIT_POLICY", "passive"
-        )  # tests run side by side, and spinning would starve the other
         yield folder
 
 
