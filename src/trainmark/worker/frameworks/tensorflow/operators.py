@@ -32,8 +32,10 @@ class TensorflowOperators:
         """The CPU's own kernels have no gradient for groups or dilation."""
         self._has_general_kernels = has_general_kernels
         self.functions: Mapping[str, Callable[[Any], Any]] = {
-            "gelu_tanh": functools.partial(tf.nn.gelu, approximate=True),
-            **{name: getattr(tf.nn, name) for name in ("relu", "gelu", "silu")},
+            # TensorFlow's own GELU rounds its constants to fp32 in every type.
+            "gelu": lambda x: x / 2 * (1 + tf.math.erf(x / math.sqrt(2))),
+            "gelu_tanh": lambda x: x / 2 * (1 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+            **{name: getattr(tf.nn, name) for name in ("relu", "silu")},
             **{
                 name: getattr(tf.math, name)
                 for name in ("sigmoid", "tanh", "exp", "log", "abs", "sqrt", "rsqrt")
