@@ -43,13 +43,5 @@ check-samples: install
 	TRAINMARK_SAMPLES='$(SAMPLES)' $(BIN)/python -m pytest -m samples
 
 bench: install-frameworks
-	$(BIN)/python benchmarks/loop_overhead.py
-	$(BIN)/python benchmarks/start_up.py
-	$(BIN)/python benchmarks/quick_suite.py
-	$(BIN)/python benchmarks/synthetic.py
-	$(BIN)/python benchmarks/strategies.py
-	$(BIN)/python benchmarks/translation.py
-	$(BIN)/python benchmarks/accuracy.py
-	$(BIN)/python benchmarks/large_sets.py
 	$(BIN)/python -m pip install --quiet nvidia-dali-cuda130
-	$(BIN)/python benchmarks/input_pipelines.py
+	$(BIN)/python benchmarks/all.py

@@ -1,10 +1,8 @@
 """LeNet on Fashion-MNIST in the three frameworks: the accuracy after some epochs, and the time to 88%."""
 
-import json
 import sys
-import tempfile
 
-from paired import TRAINMARK, quietly, show
+from paired import report_of, show
 
 DATA, SEEDS, EPOCHS = "/usr/share/datasets/fashion-mnist", 3, 8
 
@@ -15,12 +13,9 @@ if __name__ == "__main__":
         f"--rounds={SEEDS}",
         f"--epochs={EPOCHS}",
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        output = quietly(
-            *TRAINMARK, "run", "lenet", *options, "--target-accuracy=0.88", f"--out={folder}", "--format=json"
-        )
+    report = report_of("lenet", *options, "--target-accuracy=0.88")
     met, finals = [], []
-    for case in json.loads(output)["cases"]:
+    for case in report["cases"]:
         name, own = case["axes"]["framework"], case["accuracy"]
         finals.append(100 * own["final"]["value"])
         met.append(

@@ -1,9 +1,11 @@
 """What the benchmarks share: paired rounds, and a line for each figure."""
 
+import json
 import math
 import random
 import subprocess
 import sys
+import tempfile
 
 from trainmark.analysis.intervals import median
 
@@ -32,3 +34,11 @@ def show(name, values, unit, at_most=None, at_least=None):
 
 def quietly(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def report_of(*arguments):
+    """Of a run whose folder is not kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        return json.loads(
+            quietly(*TRAINMARK, "run", *map(str, arguments), f"--out={folder}", "--format=json")
+        )

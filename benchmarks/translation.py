@@ -10,12 +10,11 @@ from pathlib import Path
 
 from paired import paired_rounds, quietly, show
 
-from trainmark.launch.cluster import find_cluster
-from trainmark.plan.plan import Plan
 from trainmark.worker.protocol import Seat, Spec
 
 ROUNDS, BATCH, SIDE, STEPS = 9, 8, 64, 12
-ENVIRONMENT = {**find_cluster(Plan()).start_up, **os.environ}  # both sides get the same allocator
+# Both sides get the same allocator.
+ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**30), **os.environ}
 
 
 def worker(task, **arguments):

@@ -11,6 +11,7 @@ from trainmark.analysis.report import make_report
 from trainmark.analysis.score import geometric_mean
 from trainmark.errors import UserError
 from trainmark.worker.protocol import Load
+from trainmark.worker.telemetry.records import DeviceTelemetry, Telemetry
 
 
 @pytest.fixture
@@ -136,7 +137,8 @@ def test_a_split_pair_counts_for_its_rates_but_not_its_ratio(report):
 
 
 def test_slow_outliers_and_other_load_are_warnings(report):
-    loads = {"n1": Load(0.4, {"GPU-0": ["thermal"]}, {"GPU-0": 2})}
+    device = DeviceTelemetry(1.0, None, None, None, None, ["thermal"], 2)
+    loads = {"n1": Load(0.4, Telemetry(9, 1.0, 0.0, 0.0, None, {"GPU-0": device}))}
     found = report(
         lambda case, n: 50 if n == 4 else 100 + n, machine=platform(gpus=1), loads=loads, workloads="wlm"
     )

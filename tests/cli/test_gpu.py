@@ -46,3 +46,10 @@ def test_cudnn_can_be_switched_off(tmp_path):
         "run", "lenet", "--cudnn", "on,off", "--size", "tiny", "--quick", "--out", tmp_path / "run"
     )
     assert [case["kernels"] for case in report["cases"]] == ["cuDNN", "bare CUDA"]
+
+
+def test_probes_and_telemetry(tmp_path):
+    options = ["--size", "small", "--copies", 1, "--seconds", 2, "--rounds", 1, "--out", tmp_path / "run"]
+    for case in run_json("run", "matmul", "membw", "transfer", "gpt", *options)["cases"]:
+        [device] = case["telemetry"]["devices"]
+        assert device["memory_bytes"] >= case["efficiency"]["peak_memory_bytes"] > 0

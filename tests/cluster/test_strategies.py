@@ -52,3 +52,13 @@ def test_strategies_run_across_hosts(bed, stacks):
         folder / "old",
     )
     assert [case["hosts"] for case in (*new["cases"], *old["cases"])] == [["n1", "n2", "n3"]] * 3
+
+
+def test_gpt_is_sharded_across_hosts_and_learns_as_under_ddp(bed, folder):
+    options = ["--hosts", "n1,n2", "--ranks", 2, "--strategy", "ddp,fsdp:0.01", "--steps", 6, "--rounds", 1]
+    report = bed.json("run", "gpt", "lora", *TINY, *options, "--out", folder / "run")
+    for replicated, sharded in (report["cases"][:2], report["cases"][2:]):
+        assert (sharded["hosts"], sharded["evidence"]["strategy"]["model"]["blocks"]) == (["n1", "n2"], 3)
+        assert sharded["losses"][0]["loss"]["value"] == pytest.approx(
+            replicated["losses"][0]["loss"]["value"], rel=1e-4
+        )

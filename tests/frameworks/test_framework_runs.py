@@ -1,5 +1,7 @@
 """Whole runs in JAX and TensorFlow."""
 
+import gzip
+import json
 import subprocess
 import sys
 import sysconfig
@@ -53,7 +55,7 @@ def test_two_ranks_train_the_same_model_in_each_framework(tmp_path):
         "--rounds",
         1,
     ]
-    cases = by_framework(run_json("run", network, *TINY, *options, "--out", tmp_path / "run"))
+    cases = by_framework(run_json("run", network, *TINY, *options, "--profile", "--out", tmp_path / "run"))
     wanted = cases["torch"]
     assert wanted["losses"][0]["updates"] == 6
     for case in cases.values():
@@ -63,6 +65,10 @@ def test_two_ranks_train_the_same_model_in_each_framework(tmp_path):
         )
         assert case["communication"]["bytes_per_step"] == 4 * wanted["evidence"]["parameters"]
         assert case["kernels"] == "CPU"
+        assert case["efficiency"]["flops_per_item"] == wanted["efficiency"]["flops_per_item"]
+        assert case["efficiency"]["share_of_matmul"]["value"] > 0
+        trace = json.loads(gzip.decompress((tmp_path / "run" / case["profile"]["trace"]).read_bytes()))
+        assert any("conv" in event.get("name", "").lower() for event in trace["traceEvents"])
 
 
 @pytest.fixture(scope="module")

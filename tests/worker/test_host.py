@@ -1,31 +1,12 @@
 import pytest
 
 from trainmark.worker import failures
-from trainmark.worker.host import cards, files, load, machine
+from trainmark.worker.host import cards, load, machine
 
 NVIDIA_SMI = """#!/bin/sh
-case "$1" in
-  --query-gpu=name*) echo "NVIDIA A100, GPU-a, 550.54, 40960, 8, 250.00, 0"
-                     echo "NVIDIA T4, GPU-b, 550.54, 15360, [N/A], [N/A], [N/A]";;
-  --query-gpu=uuid*) echo "GPU-a, 0x0000000000000024"; echo "GPU-b, 0x0000000000000004";;
-  *) echo "GPU-a, 10"; echo "GPU-a, 11"; echo "GPU-b, 12";;
-esac
+echo "NVIDIA A100, GPU-a, 550.54, 40960, 8, 250.00, 0"
+echo "NVIDIA T4, GPU-b, 550.54, 15360, [N/A], [N/A], [N/A]"
 """
-
-
-@pytest.fixture
-def root(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "ROOT", tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path))  # no real nvidia-smi
-    for name in (*cards._VISIBLE, *cards._ALLOCATED):
-        monkeypatch.delenv(name, raising=False)
-
-    def write(contents):
-        for name, text in contents.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -91,7 +72,7 @@ def test_when_an_accelerator_is_expected(root, monkeypatch, variables, contents,
     assert bool(cards.accelerator_signs(cards.read_cards())) == expected
 
 
-def test_cards_throttling_and_sharing_are_read_from_nvidia_smi(root, tmp_path, monkeypatch):
+def test_cards_are_read_from_nvidia_smi(root, tmp_path, monkeypatch):
     root({"nvidia-smi": NVIDIA_SMI})
     (tmp_path / "nvidia-smi").chmod(0o755)
     first, second = cards.read_cards()
@@ -102,11 +83,6 @@ def test_cards_throttling_and_sharing_are_read_from_nvidia_smi(root, tmp_path, m
         0,
     )
     assert (second.power_limit_watts, second.ecc_errors) == (None, None)
-    watch = load.LoadWatch()
-    watch.sample_devices()
-    watch.collect_devices()
-    seen = watch.finish()
-    assert (seen.throttled, seen.device_processes) == ({"GPU-a": ["thermal"]}, {"GPU-a": 2, "GPU-b": 1})
 
 
 def test_cpu_time_of_others_is_the_hosts_less_ours(root, monkeypatch):
@@ -147,3 +123,8 @@ def test_oom_is_said_only_on_evidence(error, status, words):
     assert found == status
     assert words in reason
     assert "\n" not in reason
+
+
+def test_the_cpus_near_a_card_come_from_its_pci_address(root):
+    root({"sys/bus/pci/devices/0000:3b:00.0/local_cpulist": "0-2,8,32-33\n"})
+    assert (cards.cpus_near("0000:3b:00.0"), cards.cpus_near(None)) == ([0, 1, 2, 8, 32, 33], [])

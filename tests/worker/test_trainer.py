@@ -13,7 +13,7 @@ from trainmark.api import SGD, Adam, Part, Workload
 from trainmark.worker.frameworks.pytorch import devices, feed
 from trainmark.worker.frameworks.pytorch.learner import checksum
 from trainmark.worker.frameworks.pytorch.trainer import TorchTrainer, bypass_cudnn
-from trainmark.worker.frameworks.pytorch.trial import watch_step
+from trainmark.worker.frameworks.pytorch.trial import watch_steps
 from trainmark.worker.frameworks.pytorch.watch import Watch, work_of
 from trainmark.worker.protocol import BadInputError, Seat, Spec
 
@@ -85,7 +85,7 @@ def test_skipped_updates_are_counted_and_spoil_nothing():
 
 def test_kept_losses_do_not_hold_on_to_large_buffers():
     workload, trainer, loop = build("reso")
-    watch_step(workload, trainer, next(loop.feed.batches))
+    watch_steps(workload, trainer, loop.feed.batches)
     loop.run(2)
     assert [loss.untyped_storage().nbytes() for loss in trainer.learners[workload.model].losses] == [4] * 3
 

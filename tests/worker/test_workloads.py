@@ -6,21 +6,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from training import build, losses, parameters
 
 from trainmark.plan import catalog
-from trainmark.worker.frameworks.pytorch.trial import watch_step
+from trainmark.worker.frameworks.pytorch.trial import watch_steps
 from trainmark.worker.workloads import policy, resnet, ssd
 
+PROBES = ["matmul", "membw", "transfer", "allreduce"]
 # Their rollouts need each action's value on the host.
 REINFORCEMENT = ["cart", "minigrid", "atari"]
-ON_META = [name for name in catalog.built_in() if name not in REINFORCEMENT]
+ON_META = [name for name in catalog.built_in() if name not in (*REINFORCEMENT, *PROBES)]
 STEPS = {
     "translator": 200, "wlm": 200, "wlmfp16": 200, "vae": 400, "reso": 100, "ssd": 32, "fast_style": 64,
     "dcgan": 60, "convnet": 80, "convnet_fp16": 80, "scaling": 100, "toy_reg": 400, "toy_lstm": 100,
     "recom": 512, "seq2seq": 400, "vgg_cifar": 150, "lenet": 200,
+    "gpt": 300, "lora": 500, "bert": 400, "vit": 100, "diffusion": 200, "gnn": 300,
 }  # fmt: skip
 
 
 def test_every_workload_with_a_model_is_tested_for_learning():
-    assert {*STEPS, *REINFORCEMENT, "loader"} == set(catalog.built_in())
+    assert {*STEPS, *REINFORCEMENT, *PROBES, "loader"} == set(catalog.built_in())
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -84,6 +86,10 @@ def test_minigrid_replays_a_rollout_with_the_memory_that_it_had():
         ("fast_style", 1_679_235),
         ("recom", 31_832_577),
         ("lenet", 61_706),
+        ("gpt", 1_100_048_384),  # TinyLlama's
+        ("lora", 22 * 16 * (2048 + 2560 + 2048 + 2048)),
+        ("bert", 109_514_298 - 2 * 768),  # with no embedding for a sentence's type
+        ("vit", 304_326_632),
         ("resnet50", 25_557_032),
     ],
 )
@@ -112,8 +118,10 @@ def test_the_resnet_computes_what_torchvisions_does():
 def test_a_step_runs_on_the_meta_device(name):
     """It fails there if a tensor is left on the CPU, or if the step reads a value on the host."""
     workload, trainer, loop = build(name, device="meta")
-    watch = watch_step(workload, trainer, next(loop.feed.batches))
-    assert loop.run(2) == 2 * workload.batch
+    watch = watch_steps(workload, trainer, loop.feed.batches)
+    assert loop.run(2) == 2 * workload.batch * (
+        1 if catalog.built_in().get(name, catalog.CLASSIFIER).unit != "tokens" else 16
+    )
     assert set(watch.by_device) == ({"meta"} if workload.trains else set())
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis import intervals
-from trainmark.analysis.comparisons import UNPAIRED_MARGIN, verdict
-from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.intervals import UNPAIRED_MARGIN, Estimate, verdict
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.weights import leads_against
@@ -27,6 +26,7 @@ _WORK = (
     "link_rate",
     "framework",
     "cudnn",
+    "tuning",
 )
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
@@ -87,7 +87,10 @@ def _require_comparable(baseline: Run, other: Run) -> tuple[Setup, Setup]:
             f"The runs are of different suites, {' and '.join(suites)}. Repeat one with the other's."
         )
     entries = [
-        {name: (entry.weight, entry.batch, entry.precision) for name, entry in one.suite.workloads.items()}
+        {
+            name: (entry.weight, entry.batch, entry.precision, entry.accelerator_precision)
+            for name, entry in one.suite.workloads.items()
+        }
         for one in (first, second)
     ]
     if entries[0] != entries[1]:

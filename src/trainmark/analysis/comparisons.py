@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis import intervals
-from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.intervals import UNPAIRED_MARGIN, Estimate, verdict
 from trainmark.analysis.parity import Parity, verdict_for
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case, Value
 from trainmark.plan.order import blocks
 
 MARGIN = 0.02
-UNPAIRED_MARGIN = 0.05
 _MOST_ROUNDS_TO_SUGGEST = 1000
 
 
@@ -36,16 +35,6 @@ class Comparison:
 class Ratio:
     estimate: Estimate
     pairs: int  # 0 if the cases ran in different jobs
-
-
-def verdict(ratio: Estimate, margin: float) -> str:
-    if ratio.low is None or ratio.high is None:
-        return "unclear"
-    if ratio.low > 1 + margin:
-        return "faster"
-    if ratio.high < 1 - margin:
-        return "slower"
-    return "same" if ratio.low >= 1 - margin and ratio.high <= 1 + margin else "unclear"
 
 
 def rounds_to_settle(ratio: Estimate, rounds: int, margin: float) -> int | None:

@@ -20,6 +20,7 @@ _LEAST_WINDOW_SHARE = 0.25
 
 def _work_of(case: Case) -> tuple[object, ...]:
     axes = dataclasses.replace(case.axes, stack="", host=None)  # the software is the vendor's to choose
+    axes = dataclasses.replace(axes, batch=0) if axes.largest_batch else axes
     return (
         case.workload,
         axes,

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from trainmark.analysis import communication, pipeline
+from trainmark.analysis import communication, pipeline, soak
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.cases import Case
 from trainmark.plan.hosts import fold
@@ -33,11 +33,11 @@ def _load_findings(trials: Sequence[Trial]) -> Iterator[tuple[str, str]]:
             "other load",
             f"Other processes took over {MOST_OTHER_CPU:.0%} of the CPU time. Use an idle machine.",
         )
-    for trial, load in loads:
-        for device in (one.member.device for one in trial.measurements):
-            if load.device_processes.get(device, 0) > 1:
+    for _, load in loads:
+        for device, seen in load.telemetry.devices.items() if load.telemetry else ():
+            if (seen.processes or 0) > 1:
                 yield "other load", f"Another process was using {device}. Ask for the device exclusively."
-            if reasons := load.throttled.get(device):
+            if reasons := seen.throttled:
                 yield "throttled", f"The clocks of {device} were throttled ({', '.join(reasons)})."
 
 
@@ -88,6 +88,7 @@ def _case_findings(
             "drift",
             f"The rate moved by over {MOST_DRIFT:.0%} within a window. Try longer ones with --seconds.",
         )
+    yield from soak.findings(result.soak)
     yield from pipeline.findings(case, result.input, result.data_wait or 0.0, device)
     if any(one.emulated for trial in trials for one in trial.measurements):
         yield "emulated", f"This processor emulates {case.axes.precision}, which is far slower than native."

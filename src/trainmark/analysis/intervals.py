@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 LEAST_ROUNDS = 6  # with fewer, even the whole range holds the median less than 95% of the time
+UNPAIRED_MARGIN = 0.05
 _TAIL = 0.025
 _MOST_FOR_EXACT_RANK_SUMS = 900
 
@@ -68,6 +69,16 @@ def unpaired_ratio(baseline: Sequence[float], other: Sequence[float]) -> Estimat
     ratios = sorted(after / before for before in baseline for after in other)
     k = _rank_sum_statistic(len(baseline), len(other))
     return Estimate(value, min(value, ratios[k - 1]), max(value, ratios[-k]))
+
+
+def verdict(ratio: Estimate, margin: float) -> str:
+    if ratio.low is None or ratio.high is None:
+        return "unclear"
+    if ratio.low > 1 + margin:
+        return "faster"
+    if ratio.high < 1 - margin:
+        return "slower"
+    return "same" if ratio.low >= 1 - margin and ratio.high <= 1 + margin else "unclear"
 
 
 def slow_limit(values: Sequence[float], least_share: float = 0.1) -> float:

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import accuracy, communication, intervals, losses, pipeline
+from trainmark.analysis import accuracy, communication, efficiency, intervals, losses, pipeline, soak, usage
 from trainmark.analysis.accuracy import Accuracy
 from trainmark.analysis.communication import Communication
+from trainmark.analysis.efficiency import Efficiency
 from trainmark.analysis.intervals import Estimate
 from trainmark.analysis.losses import Loss
 from trainmark.analysis.pipeline import Input
+from trainmark.analysis.soak import Soak
+from trainmark.analysis.usage import Usage
 from trainmark.analysis.verification import verify
 from trainmark.plan.cases import Axes, Case
 from trainmark.plan.plan import Plan
 from trainmark.store.records import Trial
+from trainmark.store.trials import TRACE_FILE
 from trainmark.worker.protocol import Measurement
 
 FAILURES_TO_DROP = 2
@@ -29,6 +33,12 @@ class RoundResult:
     rate: float | None
     hosts: list[str]
     folder: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    trace: str  # relative to the run's folder
+    costliest_operators: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -56,21 +66,31 @@ class CaseResult:
     kernels: str | None = None
     compile_seconds: Estimate | None = None
     accuracy: Accuracy | None = None
+    longest_compile_seconds: float | None = None  # later rounds may find a cache
+    efficiency: Efficiency | None = None
+    telemetry: Usage | None = None
+    soak: Soak | None = None
+    profile: Profile | None = None
+    tried_batches: dict[int, str] = field(default_factory=dict)
     evidence: dict[str, Any] = field(default_factory=dict)
     rounds: list[RoundResult] = field(default_factory=list)
     log: str | None = None  # the folder of the first trial that went wrong
     job: str | None = None  # the folder of its run, in the report of several jobs
 
 
-def process_rate(measurement: Measurement) -> float:
-    return measurement.window.items / measurement.window.seconds
+def process_rate(case: Case, measurement: Measurement) -> float:
+    return measurement.window.items / measurement.window.seconds / case.definition.items_per_unit
 
 
 def trial_rate(case: Case, measurements: Sequence[Measurement]) -> float:
     """Ranks: all their items over the slowest one's time. Copies: the mean of their rates."""
     if case.axes.copies > 1:
-        return statistics.fmean(map(process_rate, measurements))
-    return sum(one.window.items for one in measurements) / max(one.window.seconds for one in measurements)
+        return statistics.fmean(process_rate(case, one) for one in measurements)
+    return (
+        sum(one.window.items for one in measurements)
+        / case.definition.items_per_unit
+        / max(one.window.seconds for one in measurements)
+    )
 
 
 def is_dropped(statuses: Sequence[str]) -> bool:
@@ -91,6 +111,10 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
         "details": first.details,
         "strategy": first.exchange.details if first.exchange else None,
     }
+
+
+def _profile(trial: Trial) -> Profile:
+    return Profile(f"{trial.folder}/{TRACE_FILE}", trial.measurements[0].costliest_operators)
 
 
 def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan) -> CaseResult:
@@ -130,11 +154,16 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan) -> C
             rates=rates,
             slow_rounds=[one.round for one in rounds if one.rate is not None and one.rate < limit],
             data_wait=min(1.0, statistics.median(waits)),
-            copy_rates=[statistics.median(map(process_rate, copy)) for copy in copies],
+            copy_rates=[statistics.median(process_rate(case, one) for one in copy) for copy in copies],
             input=pipeline.summarise(trials),
             communication=communication.summarise(trials),
             losses=losses.summarise(case, trials),
             compile_seconds=intervals.median(compiling) if all(compiling) else None,
+            longest_compile_seconds=max(compiling) or None,
+            efficiency=efficiency.summarise(trials),
+            telemetry=usage.summarise(case, trials),
+            soak=soak.summarise(case, trials),
+            profile=_profile(trials[0]) if plan.profile and trials[0].round == 1 else None,
             accuracy=accuracy.summarise(trials, plan),
         )
     weight = int(case.weight) if float(case.weight).is_integer() else case.weight
@@ -145,5 +174,6 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan) -> C
         axes=case.axes,
         unit=f"{case.definition.unit}/s",
         tags=case.tags,
+        tried_batches=case.tried_batches,
         **fields,
     )

@@ -57,7 +57,11 @@ def _point(least: CaseResult, result: CaseResult, rate: Estimate) -> Point:
 def find_scaling(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> list[Scaling]:
     series: dict[tuple[str, tuple[tuple[str, Value], ...]], list[CaseResult]] = {}
     for case in cases:
-        if "ranks" in case.varied and not case.axes.host and results[case.id].rate:
+        if (
+            "ranks" in case.varied
+            and not (case.axes.host or case.definition.joins_ranks)
+            and results[case.id].rate
+        ):
             others = tuple((axis, value) for axis, value in case.varied.items() if axis != "ranks")
             series.setdefault((case.workload, others), []).append(results[case.id])
     found = []

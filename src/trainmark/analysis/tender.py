@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trainmark.analysis import intervals
-from trainmark.analysis.comparisons import UNPAIRED_MARGIN, verdict
 from trainmark.analysis.departures import find_departures
+from trainmark.analysis.intervals import UNPAIRED_MARGIN, verdict
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.score import Score
 from trainmark.analysis.weights import climbs, leads_against, reweigh

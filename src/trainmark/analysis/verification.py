@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.plan.cases import Case
+from trainmark.plan.frameworks import TORCH
 from trainmark.worker.protocol import Measurement
 
 LEAST_PRECISION_SHARE = 0.9
@@ -147,6 +148,16 @@ def _link(shaped_bits_per_second: float, measurements: Measurements) -> Check:
     return _judge(failures, counted_bytes=counted, needed_bytes=needed, bits_per_second=measured)
 
 
+def _compiled(measurements: Measurements) -> Check:
+    counts = [one.compiled_graphs or (0, 0) for one in measurements]
+    failures = ["torch.compile compiled nothing; is it switched off?" for before, _ in counts if not before]
+    if not measurements[0].training:  # on the way to an accuracy, that is part of the time
+        failures += [
+            "it compiled again inside the timed window" for before, after in counts if after > before
+        ]
+    return _judge(failures, graphs=counts[0][1])
+
+
 def _input(measurements: Measurements) -> Check:
     skipped = sum(one.images_skipped for one in measurements)
     tried = skipped + sum(one.images_read for one in measurements)
@@ -161,10 +172,10 @@ def _input(measurements: Measurements) -> Check:
 
 def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
     no_model = Check("not applicable", "there is no model")
-    trains = case.definition.trains
+    trains, multiplies = case.definition.trains, case.definition.has_precision
     return {
-        "precision": _precision(case, measurements) if trains else no_model,
-        "device": _device(measurements) if trains else no_model,
+        "precision": _precision(case, measurements) if multiplies else no_model,
+        "device": _device(measurements) if multiplies else no_model,
         "trained": _trained(measurements) if trains else no_model,
         "distributed": (
             _distributed(case, device, measurements)
@@ -175,6 +186,11 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
             _link(case.link_bits_per_second, measurements)
             if case.link_bits_per_second
             else Check("not applicable", "no link is shaped")
+        ),
+        "compiled": (
+            _compiled(measurements)
+            if case.axes.tuning == "compiled" and case.axes.framework == TORCH
+            else Check("not applicable", "torch.compile was not asked for")
         ),
         "input": _input(measurements),
     }

@@ -31,7 +31,7 @@ PLAN = {
             metavar="[WORKLOAD]...", help="Names, or your own .py files. With none, the whole suite."
         ),
     ],
-    "batch": many("N,...", "Axis: the batch of each rank."),
+    "batch": many("N,...", "Axis: the batch of each rank, or max for the largest that fits."),
     "precision": many("P,...", "Axis: fp32, tf32, fp16 or bf16."),
     "ranks": many("N,...", "Axis: data-parallel processes."),
     "strategy": many(
@@ -43,6 +43,9 @@ PLAN = {
     "stack": many("NAME,...", "Axis: software stacks of the site file."),
     "framework": many("NAME,...", "Axis: torch, jax, tensorflow or tensorflow:xla."),
     "cudnn": many("on,off", "Axis: off runs PyTorch on bare CUDA."),
+    "tuning": many("NAME,...", "Axis: tuned, plain (the textbook loop) or compiled."),
+    "soak": one("TIME", "Train each case for this long, such as 30m, to see whether the rate holds."),
+    "profile": switch("--profile", "Save a trace of a few untimed steps, for Perfetto."),
     "target_accuracy": one("SHARE", "Train until this share of held-out images is right, such as 0.88."),
     "epochs": one("N", "Train for so many passes over --data, testing on held-out images."),
     "keep_weights": switch("--keep-weights", "Keep the first round's trained model, for `inspect`."),
@@ -50,7 +53,7 @@ PLAN = {
     "global_batch": one("N", "Split this batch over the ranks: strong scaling."),
     "ranks_per_node": one("N", "Fill each host with this many ranks. [default: its devices]"),
     "each_host": switch("--each-host", "Run on every host by itself, all at once, and name the bad ones."),
-    "suite": one("NAME|FILE", "Workloads and weights. [default: classic]"),
+    "suite": one("NAME|FILE", "Workloads and weights: classic, modern or a file. [default: classic]"),
     "skip": many("NAME,...", "Workloads to leave out."),
     "size": one("SIZE", "full, small or tiny. [default: full on an accelerator, else small]"),
     "device": one("DEVICE", "auto, cpu, cuda (also for ROCm), xpu or mps. [default: auto]"),

@@ -16,8 +16,6 @@ from trainmark.plan.site import Site, Stack, load_site
 from trainmark.schedulers import find_allocation
 from trainmark.schedulers.base import Allocation
 
-# glibc otherwise hands every large tensor back to the kernel and faults it in again at the next step.
-_START_UP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**30)}
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -33,7 +31,6 @@ class Cluster:
     allocation: Allocation | None
     timeout_seconds: float
     python: str  # of the default stack
-    start_up: dict[str, str]  # variables that a stack gets unless it has them
 
     @property
     def names(self) -> list[str]:
@@ -111,5 +108,4 @@ def find_cluster(plan: Plan, *, hosts_are_old: bool = False, here: bool = False)
         allocation=allocation,
         timeout_seconds=plan.timeout or DEFAULT_TIMEOUT_SECONDS,
         python=(plan.synthetic and plan.synthetic.python) or sys.executable,
-        start_up={} if plan.synthetic else _START_UP,
     )

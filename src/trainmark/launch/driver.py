@@ -9,6 +9,7 @@ from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
 from trainmark.launch import planning
 from trainmark.launch.acceptance import check_hosts
+from trainmark.launch.batches import with_largest_batches
 from trainmark.launch.cluster import Cluster
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.networks import trace_networks, untraced
@@ -80,6 +81,8 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
         fleet.generate(setup.size)
     if not manifest.plan.each_host:
         fleet.check_shared()
+    if manifest.setup is None:
+        setup = with_largest_batches(fleet, setup, manifest.plan, progress.say)
     again = {first.case for first in attempt.cases} if attempt else set()
     rounds = Rounds(_without(run, again), setup, cluster.names)
     networks = trace_networks(fleet, setup, manifest.plan, rounds.trials_left, progress.say)

@@ -77,12 +77,10 @@ class Rounds:
         nodes = fleet.nodes(
             fleet.workshop.cluster.home(together[0].axes), setup.device, self._plan.ranks_per_node
         )
-        by_name = {node.name: node for node in nodes}
         running = []
         for case in together:
-            own = [by_name[case.axes.host]] if case.axes.host else nodes[:1] if case.on_one_host else nodes
             network = self._networks.get((case.id, number))
-            running.append(RunningTrial(case, number, setup, self._plan, fleet, own, network))
+            running.append(RunningTrial(case, number, setup, self._plan, fleet, nodes, network))
 
         def finish(trial: RunningTrial) -> None:
             ending, rate = trial.finish(leg)

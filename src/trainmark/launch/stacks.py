@@ -126,7 +126,6 @@ def agent_script(
 ) -> str:
     """`token` is a file that the driver has just made in the run folder."""
     lines = [_or_fail(f"[ -e {quote(str(token))} ]", f"{paths.run} {NOT_SHARED}"), *_exports(carried)]
-    lines += [f'export {name}="${{{name}-{value}}}"' for name, value in cluster.start_up.items()]
     lines += _enter(stack, cluster.python)
     places = {"{run}": paths.run, "{cache}": paths.cache}
     wrapper = [
@@ -144,7 +143,7 @@ def agent_script(
         lines.append("export PYTHONNOUSERSITE=1")  # ~/.local must not stand in for the stack's packages
     if stack.prefix or stack.apptainer:
         # A container need not inherit the environment.
-        wrapper += ["env", *(f'{name}="${name}"' for name in {**cluster.start_up, **stack.environment})]
+        wrapper += ["env", *(f'{name}="${name}"' for name in stack.environment)]
     else:
         lines.append('command -v "$python" >/dev/null || fail "the interpreter $python is missing"')
         if not (stack.python or stack.conda or stack.is_drivers_own):

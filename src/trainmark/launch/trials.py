@@ -60,7 +60,9 @@ def plan_spec(case: Case, round_number: int, setup: Setup, plan: Plan, data: Sou
     """On the way to an accuracy, each round has a seed of its own."""
     seed = plan.seed + (round_number - 1 if plan.tests_accuracy else 0)
     spec = make_spec(case, setup, seed, data)
-    return dataclasses.replace(spec, epochs=plan.epochs, target_accuracy=plan.target_accuracy)
+    return dataclasses.replace(
+        spec, epochs=plan.epochs, target_accuracy=plan.target_accuracy, soaks=bool(plan.soak)
+    )
 
 
 def keeps_weights(case: Case, round_number: int, plan: Plan) -> bool:
@@ -77,9 +79,11 @@ class RunningTrial:
         fleet: Fleet,
         nodes: Sequence[Node],
         network: Path | Failure | None,
+        trying: bool = False,
     ) -> None:
+        """A trial that is only `trying` a batch is kept among the logs, under that batch as its round."""
         self.case, self._device = case, setup.device
-        self._folder = TrialFolder(fleet.workshop.folder, case, round_number)
+        self._folder = TrialFolder(fleet.workshop.folder / ("logs" if trying else ""), case, round_number)
         self._started = legs.now()
         self._refusal: Failure | None = None
         self.job: Job | None = None
@@ -91,10 +95,17 @@ class RunningTrial:
                 plan_spec(case, round_number, setup, plan, data),
                 network=str(network) if isinstance(network, Path) else None,
                 keeps=str(self._folder.model) if keeps_weights(case, round_number, plan) else None,
+                profile=str(self._folder.trace) if plan.profile and round_number == 1 else None,
+                memory_sharers=sum(seat.host == host for seat in seats)
+                if trying and setup.device == "cpu"
+                else None,
             )
 
-        self._folder.begin(spec_on(nodes[0].name))
+        nodes = [node for node in nodes if node.name == case.axes.host] or (
+            nodes[:1] if case.on_one_host else nodes
+        )
         seats = placement.place(case.processes, case.widest, nodes, setup.device)
+        self._folder.begin(spec_on(nodes[0].name))
         if case.unsupported:
             self._refusal = Failure("unsupported", case.unsupported)
         elif isinstance(network, Failure) and framework != TORCH:

@@ -78,7 +78,7 @@ class Workshop:
         return place
 
     def _start_here(self, stack: Stack) -> Start:
-        environment = {**self.cluster.start_up, **os.environ, **stack.environment}
+        environment = {**os.environ, **stack.environment}
         return Start([self.cluster.python, "-u", str(self.paths.agent)], environment)
 
     def log(self, place: Place, name: str) -> Path:

@@ -8,7 +8,7 @@ from trainmark.plan.catalog import Definition
 from trainmark.plan.exchange import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.frameworks import TORCH
 from trainmark.plan.site import DEFAULT_STACK
-from trainmark.plan.values import GENERATED
+from trainmark.plan.values import GENERATED, LARGEST
 
 Value = int | str
 
@@ -29,6 +29,7 @@ class Axes:
     cudnn: str = "on"
     stack: str = DEFAULT_STACK
     tuning: str = "tuned"
+    largest_batch: bool = False  # `batch` is what --batch max found
     global_batch: int | None = None
     host: str | None = None  # with --each-host
     partition: str | None = None  # in the report of several jobs
@@ -51,6 +52,7 @@ class Case:
     strategy_digest: str | None = None  # of a user's file
     link_bits_per_second: float | None = None
     unsupported: str | None = None  # why it cannot run, where the plan alone shows that
+    tried_batches: dict[int, str] = field(default_factory=dict)  # with --batch max: "fits", or why not
 
     @property
     def processes(self) -> int:
@@ -80,7 +82,13 @@ def _spelled(text: str) -> str:
 
 def case_id(workload: str, axes: Axes) -> str:
     """It depends on the case alone. An axis at its default adds nothing, so new axes change no id."""
-    parts = [slug(workload), axes.size, f"b{axes.batch}", axes.precision, f"r{axes.ranks}"]
+    parts = [
+        slug(workload),
+        axes.size,
+        f"b{LARGEST if axes.largest_batch else axes.batch}",
+        axes.precision,
+        f"r{axes.ranks}",
+    ]
     parts += [f"x{axes.copies}"] if axes.copies > 1 else []
     parts += [f"data.{slug(axes.data)}"] if axes.data != GENERATED else []
     parts += [f"loader.{axes.loader}"] if axes.loader != "fast" else []

@@ -18,14 +18,24 @@ class Definition(BaseModel):
     unit: str
     batch: dict[str, int]
     precision: str = "fp32"
+    accelerator_precision: str | None = None  # instead, on an accelerator that has it
     reads: str | None = None
     generates: bool = False  # with no --data it reads generated JPEG files
     trains: bool = True
-    classifies: bool = False  # it has an accuracy, and is known to run in JAX and TensorFlow
+    multiplies: bool = False  # it has a precision although it does not train
+    joins_ranks: bool = False  # unless told otherwise, it runs on all of the job's devices
+    smaller_batches: list[int] = []  # that it also runs, unless told otherwise
+    items_per_unit: float = 1.0
+    classifies: bool = False
+    translates: bool = False  # it is known to run in JAX and TensorFlow
     has_perplexity: bool = False  # its loss is a cross entropy over words
     scales: bool = False  # it runs on 1, 2, 4, ... ranks unless told otherwise
     digest: str | None = None  # of a user's file
     model: str | None = None  # torchvision's name for a classifier
+
+    @property
+    def has_precision(self) -> bool:
+        return self.trains or self.multiplies
 
 
 CLASSIFIER = Definition(
@@ -35,6 +45,7 @@ CLASSIFIER = Definition(
     batch={"full": 64, "small": 8, "tiny": 2},
     reads="images",
     classifies=True,
+    translates=True,
 )
 
 

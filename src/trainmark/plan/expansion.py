@@ -10,13 +10,15 @@ from typing import Any
 from trainmark.errors import UserError
 from trainmark.plan import catalog, frameworks
 from trainmark.plan.cases import Axes, Case, Value, case_id
+from trainmark.plan.catalog import Definition
 from trainmark.plan.exchange import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.frameworks import TORCH
 from trainmark.plan.placement import Node
 from trainmark.plan.plan import Plan
 from trainmark.plan.selection import Selected, file_digest
 from trainmark.plan.site import DEFAULT_STACK
-from trainmark.plan.values import GENERATED, SYNTHETIC
+from trainmark.plan.suite import Entry
+from trainmark.plan.values import GENERATED, LARGEST, SYNTHETIC
 from trainmark.worker.protocol import Source, is_file_name
 
 MOST_CASES = 100_000
@@ -57,6 +59,17 @@ def _batch_of(chosen: dict[str, Any], plan: Plan) -> int:
     return int(plan.global_batch // chosen["ranks"])
 
 
+def _usual_precision(entry: Entry, definition: Definition, native: Sequence[str]) -> str:
+    own = entry.accelerator_precision or (None if entry.precision else definition.accelerator_precision)
+    return own if own and own in native else entry.precision or definition.precision
+
+
+def _why_not_compiled(axes: Axes, strategy: StrategyChoice) -> str | None:
+    if axes.tuning == "compiled" and axes.ranks > 1 and strategy.definition in ("priority", "layerwise"):
+        return f"{strategy.definition} works through hooks on each layer, which compiling would fuse away"
+    return None
+
+
 class _Block:
     """One workload's values on each axis."""
 
@@ -84,7 +97,7 @@ class _Block:
         }
         self._usual: dict[str, Value] = {
             "batch": entry.batch.get(size, definition.batch[size]),
-            "precision": entry.precision or definition.precision,
+            "precision": _usual_precision(entry, definition, nodes[0].precisions if device != "cpu" else ()),
             "data": entry.data.name if entry.data else GENERATED,
             "loader": "fast",
             "framework": TORCH,
@@ -92,15 +105,21 @@ class _Block:
             "tuning": "plain" if plan.synthetic else "tuned",
         }
         self._climbs = definition.scales and not plan.ranks
-        ranks = _ladder(nodes[0], device) if self._climbs else plan.ranks or [1]
+        every = max(2, sum(node.slots for node in nodes)) if definition.joins_ranks else 1
+        ranks = _ladder(nodes[0], device) if self._climbs else plan.ranks or [every]
+        usual_batch = int(self._usual["batch"])
+        smaller = [
+            batch for batch in definition.smaller_batches if batch < usual_batch and not plan.global_batch
+        ]
+        batches = [batch for batch in plan.batch if trains or str(batch) != LARGEST]
         data = _data_of(one, plan, sources)
         self._opened = {name: _source_of(name, data, one) for name in data}
         self._streamed = [
             name for name in data if definition.reads == "images" and self._opened[name] and name != SYNTHETIC
         ]
         given: dict[str, Sequence[Value]] = {
-            "batch": plan.batch,
-            "precision": plan.precision if trains else [],
+            "batch": batches or [usual_batch, *reversed(smaller)],
+            "precision": plan.precision if definition.has_precision else [],
             "data": data,
             "loader": plan.loader if self._streamed else [],
             "stack": plan.stack or [DEFAULT_STACK],
@@ -109,7 +128,7 @@ class _Block:
             "strategy": list(self._strategies),
             "framework": plan.framework if trains else [],
             "cudnn": plan.cudnn if trains else [],
-            "tuning": [],
+            "tuning": plan.tuning if trains else [],
         }
         self._values = {axis: values or [self._usual[axis]] for axis, values in given.items()}
         takes_copies = ranks == [1] and not self._climbs
@@ -129,7 +148,10 @@ class _Block:
     def _case(self, chosen: dict[str, Any]) -> Case:
         one, plan = self._one, self._plan
         varied = {axis: value for axis, value in chosen.items() if len(self._values[axis]) > 1}
+        is_largest = chosen["batch"] == LARGEST
+        chosen["batch"] = self._usual["batch"] if is_largest else chosen["batch"]  # where the search begins
         axes = Axes(
+            largest_batch=is_largest,
             size=self._size,
             copies=self._copies,
             global_batch=plan.global_batch,
@@ -144,6 +166,7 @@ class _Block:
             "ranks": self._definition.scales and plan.ranks,
             "copies": axes.copies != self._usual_copies,
             "strategy": axes.ranks > 1 and strategy.definition != DDP.definition,
+            "largest_batch": is_largest,
             "cold": axes.cold,
             "resizer": "framework" in varied and axes.data in self._streamed,
             "link_rate": link,
@@ -164,7 +187,8 @@ class _Block:
             strategy=strategy,
             strategy_digest=self._digests.get(axes.strategy),
             link_bits_per_second=link,
-            unsupported=frameworks.why_not(
+            unsupported=_why_not_compiled(axes, strategy)
+            or frameworks.why_not(
                 axes.framework,
                 has_own_strategy=axes.ranks > 1 and strategy != DDP,
                 loader=axes.loader,
@@ -183,7 +207,7 @@ def varied_axes(plan: Plan) -> dict[str, Sequence[Value]]:
     axes: dict[str, Sequence[Value]] = {"batch": plan.batch, "precision": plan.precision, "ranks": plan.ranks}
     axes.update(data=[data.name for data in plan.data], loader=plan.loader, stack=plan.stack)
     axes.update(link_rate=[one.name for one in plan.link_rate], strategy=[one.name for one in plan.strategy])
-    axes.update(framework=plan.framework, cudnn=plan.cudnn)
+    axes.update(framework=plan.framework, cudnn=plan.cudnn, tuning=plan.tuning)
     return {axis: values for axis, values in axes.items() if len(values) > 1}
 
 

@@ -13,7 +13,7 @@ from trainmark.plan.site import JobOptions, format_time
 from trainmark.plan.suite import Suite
 from trainmark.worker.protocol import Description
 
-_PARITY_SECONDS, _COMPILE_SECONDS = 300.0, 60.0
+_PARITY_SECONDS, _COMPILE_SECONDS, _SEARCH_SECONDS = 300.0, 60.0, 300.0
 _START_UP_SECONDS = 60.0
 _CPU_CORES = 2  # enough for the cases of `scaling`
 
@@ -35,7 +35,7 @@ def assumed_size(plan: Plan) -> str:
 
 def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float]:
     """Trials that run one after another, and their seconds."""
-    size, count, translating = assumed_size(plan), 0, 0.0
+    size, count, preparing = assumed_size(plan), 0, 0.0
     entries = {
         name: one.model_copy(update={"data": None}) for name, one in selection.select(plan, suite).items()
     }
@@ -45,13 +45,15 @@ def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float
             [one], plan.model_copy(update={"data": []}), size, "cuda" if devices else "cpu", nodes, {}
         )
         count += len(found) * (len(plan.data) if plan.data and one.definition.reads else 1)
-        translated = [case.axes.framework for case in found if case.axes.framework != TORCH]
-        translating += _PARITY_SECONDS * len(set(translated)) * (len(plan.framework) > 1)
-        translating += _COMPILE_SECONDS * len(translated) * timing(plan, size).rounds
+        compiled = [case.axes.framework for case in found if case.axes.framework != TORCH]
+        preparing += _PARITY_SECONDS * len(set(compiled)) * (len(plan.framework) > 1)
+        compiled += [TORCH for case in found if case.axes.tuning == "compiled"]
+        preparing += _SEARCH_SECONDS * sum(case.axes.largest_batch for case in found)
+        preparing += _COMPILE_SECONDS * len(compiled) * timing(plan, size).rounds
     times = timing(plan, size)
     return (
         count * times.rounds,
-        _START_UP_SECONDS + translating + count * times.rounds * order.expected_seconds(times, size),
+        _START_UP_SECONDS + preparing + count * times.rounds * order.expected_seconds(times, size),
     )
 
 

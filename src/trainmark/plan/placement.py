@@ -16,6 +16,8 @@ class Node:
     most_threads: int | None = None
     listed_slots: int | None = None  # from the host list
     ranks_per_node: int | None = None
+    precisions: tuple[str, ...] = ()  # that its devices have natively
+    near_cpus: tuple[tuple[int, ...], ...] = ()  # for each device
 
     @property
     def slots(self) -> int:
@@ -38,7 +40,11 @@ def make_node(
     limit = host.environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     most_threads = int(limit) if limit.isdigit() else None
     size = capacity(platform, device)
-    return Node(name, size, tuple(host.cpus), host.usable_cores, most_threads, listed_slots, ranks_per_node)
+    backend = platform.software.backends.get(device)
+    native = tuple(name for name, how in backend.precisions.items() if how == "native") if backend else ()
+    near = tuple(tuple(one.near_cpus) for one in backend.devices) if backend else ()
+    cpus, cores = tuple(host.cpus), host.usable_cores
+    return Node(name, size, cpus, cores, most_threads, listed_slots, ranks_per_node, native, near)
 
 
 def _counts(processes: int, nodes: Sequence[Node], device: str) -> list[int]:
@@ -66,6 +72,23 @@ def why_not(processes: int, nodes: Sequence[Node], device: str) -> str | None:
     return f"it needs {processes} {what}, and this job has {sum(node.capacity for node in nodes)}"
 
 
+def _near_devices(node: Node, shares: int, width: int) -> list[list[int]] | None:
+    """Each device's share: what is near it first, and then what is left. None if nothing is near any."""
+    nears = [set(near) & set(node.cpus) for near in node.near_cpus[:shares]]
+    if len(nears) < shares or shares * width > len(node.cpus) or not all(nears):
+        return None
+    free, chosen = list(node.cpus), []
+    for near in nears:
+        chosen.append(
+            [cpu for cpu in free if cpu in near][: min(width, max(1, len(near) // nears.count(near)))]
+        )
+        free = [cpu for cpu in free if cpu not in chosen[-1]]
+    for own in chosen:
+        while len(own) < width:
+            own.append(free.pop(0))
+    return chosen
+
+
 def place(processes: int, widest: int, nodes: Sequence[Node], device: str) -> list[Seat]:
     """Cores are shared out as for `widest` processes, so cases compared along ranks get equal threads."""
     seats: list[Seat] = []
@@ -73,10 +96,14 @@ def place(processes: int, widest: int, nodes: Sequence[Node], device: str) -> li
     for node, count in zip(nodes, _counts(processes, nodes, device), strict=True):
         shares = max(count, min(node.slots, node.ranks_per_node or fullest))
         width = max(1, len(node.cpus) // shares)
+        near = _near_devices(node, shares, width)
         cores = max(1, node.cores // shares)
         threads = min(cores, node.most_threads or cores)
         for local in range(count):
             first = local * width % len(node.cpus)
-            cpus = list(node.cpus[first : first + width])
-            seats.append(Seat(len(seats), node.name, 0 if device == "cpu" else local, cpus, threads, cores))
+            cpus, index = (
+                near[local] if near else list(node.cpus[first : first + width]),
+                0 if device == "cpu" else local,
+            )
+            seats.append(Seat(len(seats), node.name, index, cpus, threads, cores, bool(near)))
     return seats

@@ -12,6 +12,7 @@ from trainmark.plan.exchange import Link, Strategy
 from trainmark.plan.hosts import Hosts
 from trainmark.plan.suite import is_suite_file
 from trainmark.plan.values import (
+    Batch,
     Count,
     Data,
     FilePath,
@@ -22,12 +23,13 @@ from trainmark.plan.values import (
     Size,
     Word,
     WorkloadName,
+    parse_duration,
 )
 from trainmark.worker.protocol import ACCELERATORS
 
 DEFAULT_ROUNDS = 9
 DEFAULT_TIMEOUT_SECONDS = 600.0
-_TRAINING_TIMEOUT_SECONDS = 7 * 86_400.0
+_COMPILING_TIMEOUT_SECONDS, _WEEK_SECONDS = 3600.0, 7 * 86_400.0
 
 T = TypeVar("T")
 
@@ -55,9 +57,15 @@ def _below_one(share: float) -> float:
     return share
 
 
+def _duration(value: Any) -> str:
+    if not 0 < parse_duration(value) <= _WEEK_SECONDS:
+        raise ValueError("give a time from 1s to 7d.")
+    return f"{parse_duration(value)}s"
+
+
 Axis = Annotated[list[T], BeforeValidator(files.split_commas), AfterValidator(_distinct)]
 Repeated = Annotated[list[T], BeforeValidator(files.as_list), AfterValidator(_distinct)]
-Seconds = Annotated[files.Number, Field(gt=0, le=7 * 86_400)]
+Seconds = Annotated[files.Number, Field(gt=0, le=_WEEK_SECONDS)]
 
 
 class Synthetic(files.Table):
@@ -95,7 +103,7 @@ class Plan(files.Table):
     device: Annotated[str, files.one_of(("auto", "cpu", *ACCELERATORS)), BeforeValidator(_rocm_is_cuda)] = (
         "auto"
     )
-    batch: Axis[Count] = []
+    batch: Axis[Batch] = []
     precision: Axis[Precision] = []
     ranks: Axis[Count] = []
     strategy: Axis[Strategy] = []
@@ -110,6 +118,9 @@ class Plan(files.Table):
     target_accuracy: Annotated[files.Number, BeforeValidator(_share), AfterValidator(_below_one)] | None = (
         None
     )
+    tuning: Axis[Annotated[str, files.one_of(("tuned", "plain", "compiled"))]] = []
+    soak: Annotated[str, BeforeValidator(_duration)] | None = None
+    profile: bool = False
     keep_weights: bool = False
     global_batch: Count | None = None
     ranks_per_node: Count | None = None
@@ -177,10 +188,11 @@ def timing(plan: Plan, size: str) -> Timing:
     }[size]
     if plan.quick:
         window, warmup_steps, warmup_seconds = min(window, 1.0), 2, min(warmup_seconds, 0.3)
-    window = plan.seconds or window
-    usual_timeout = _TRAINING_TIMEOUT_SECONDS if plan.tests_accuracy else DEFAULT_TIMEOUT_SECONDS
+    window = parse_duration(plan.soak) if plan.soak else plan.seconds or window
+    usual_timeout = _COMPILING_TIMEOUT_SECONDS if "compiled" in plan.tuning else DEFAULT_TIMEOUT_SECONDS
+    usual_timeout = _WEEK_SECONDS if plan.tests_accuracy else usual_timeout
     return Timing(
-        rounds=plan.rounds or (1 if plan.quick else DEFAULT_ROUNDS),
+        rounds=plan.rounds or (1 if plan.quick or plan.soak else DEFAULT_ROUNDS),
         window_seconds=window,
         steps=plan.steps,
         warmup_steps=warmup_steps,

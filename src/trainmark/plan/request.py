@@ -9,11 +9,12 @@ from trainmark.errors import UserError, suggest
 from trainmark.plan import catalog, files
 from trainmark.plan.plan import Plan, Synthetic
 from trainmark.plan.site import load_site
+from trainmark.plan.values import LARGEST, parse_duration
 from trainmark.worker.protocol import is_file_name
 
 _SYNTHETIC_TIMEOUT_SECONDS = 6 * 3600.0  # its steps are counted, and on a CPU they are slow
-# Of each pair, a later layer's choice replaces an earlier one's.
-_EITHER = {("seconds", "steps"): "the length of a window", ("batch", "global_batch"): "the batch"}
+# Of each group, a later layer's choice replaces an earlier one's.
+_EITHER = {("seconds", "steps", "soak"): "the length of a window", ("batch", "global_batch"): "the batch"}
 
 
 def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan:
@@ -24,16 +25,16 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
     site = load_site(path)
     merged: dict[str, Any] = {}
     for layer in (site.defaults, *layers):
-        for pair, what in _EITHER.items():
-            chosen = [name for name in pair if getattr(layer, name)]
-            if len(chosen) == 2:
-                both = " and ".join("--" + name.replace("_", "-") for name in pair)
+        for group, what in _EITHER.items():
+            chosen = [name for name in group if getattr(layer, name)]
+            if len(chosen) > 1:
+                both = " and ".join("--" + name.replace("_", "-") for name in chosen[:2])
                 raise UserError(f"{both} both set {what}. Give one of them.")
-            merged = {name: value for name, value in merged.items() if not (chosen and name in pair)}
+            merged = {name: value for name, value in merged.items() if not (chosen and name in group)}
         merged.update(layer.given())
     plan = Plan().model_copy(update={**merged, "site": path})
-    if plan.timeout and plan.seconds and plan.seconds >= plan.timeout:
-        raise UserError("Every trial would time out, as --seconds is not below --timeout. Raise --timeout.")
+    if plan.timeout and (parse_duration(plan.soak) if plan.soak else plan.seconds or 0) >= plan.timeout:
+        raise UserError("Every trial would time out, as its window is not below --timeout. Raise --timeout.")
     site.choose_stacks(plan.stack)
     for strategy in plan.strategy:
         if is_file_name(strategy.definition) and not os.path.isfile(strategy.definition):
@@ -43,10 +44,14 @@ def make_plan(options: Mapping[str, Any], plan_file: Path | None = None) -> Plan
             )
     if plan.shapes_links and max(plan.ranks, default=1) == 1:
         raise UserError("--link-rate shapes the links between ranks, and one rank has none. Add --ranks 2.")
-    if plan.tests_accuracy and {"seconds", "steps"} & layers[-1].model_fields_set:
-        raise UserError("A run to an accuracy is as long as its epochs. Leave out --seconds and --steps.")
+    if plan.tests_accuracy and (plan.soak or {"seconds", "steps"} & layers[-1].model_fields_set):
+        raise UserError(
+            "A run to an accuracy is as long as its epochs. Leave out --seconds, --steps and --soak."
+        )
     if plan.tests_accuracy and (plan.copies or 1) > 1:
         raise UserError("A run to an accuracy trains one model. Use --ranks instead of --copies.")
+    if LARGEST in map(str, plan.batch) and (plan.each_host or plan.tests_accuracy):
+        raise UserError("--each-host and an accuracy need one batch for all. Give a number, not --batch max.")
     for data in plan.data:
         if data.path and not os.path.exists(data.path):
             raise UserError(f"--data {data.name} does not exist (looked for {data.path}). Check the path.")

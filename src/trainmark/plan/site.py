@@ -13,7 +13,16 @@ from trainmark.plan import files
 from trainmark.plan.frameworks import family
 from trainmark.plan.hosts import Hosts
 from trainmark.plan.plan import Axis, Plan
-from trainmark.plan.values import Count, FilePath, FrameworkName, Launcher, Line, Meeting, Word
+from trainmark.plan.values import (
+    Count,
+    FilePath,
+    FrameworkName,
+    Launcher,
+    Line,
+    Meeting,
+    Word,
+    parse_duration,
+)
 
 DEFAULT_STACK = "default"
 SCHEDULERS = ("slurm", "oar", "pbs")
@@ -38,23 +47,12 @@ def _variable(name: str) -> str:
     return name
 
 
-def _seconds(value: Any) -> Any:
-    """Forms such as 30 and 1:30 are refused: Slurm and OAR read them in different units."""
-    text = str(value).strip().lower()
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
-        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-    if amount := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", text):
-        return round(float(amount[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[amount[2][0]])
-    raise ValueError(f"'{value}' is not a clear length of time. Write 01:30:00, 2-00:00:00, 90m or 2h.")
-
-
 def format_time(seconds: int) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
 
 
 def _time(value: Any) -> str:
-    seconds = _seconds(value)
+    seconds = parse_duration(value)
     if seconds < 1:
         raise ValueError("the time must be above zero.")
     return format_time(seconds)
@@ -104,7 +102,7 @@ class JobOptions(files.Table):
 
     @property
     def seconds(self) -> int | None:
-        return _seconds(self.time) if self.time else None
+        return parse_duration(self.time) if self.time else None
 
 
 class Site(files.Table):

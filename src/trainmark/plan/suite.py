@@ -12,7 +12,7 @@ from trainmark.plan.catalog import SUITES
 from trainmark.plan.values import Count, Data, Precision, Size, WorkloadName
 from trainmark.worker.protocol import SIZES
 
-BUILT_IN = ("classic",)
+BUILT_IN = ("classic", "modern")
 
 
 class Entry(files.Table):
@@ -21,6 +21,7 @@ class Entry(files.Table):
     tags: Annotated[list[str], BeforeValidator(files.split_commas)] = []
     batch: dict[Size, Count] = Field(default_factory=dict)
     precision: Precision | None = None
+    accelerator_precision: Precision | None = None  # instead, on an accelerator that has it
     data: Data | None = None
 
     @field_validator("batch", mode="before")

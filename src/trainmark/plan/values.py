@@ -3,13 +3,24 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from trainmark.plan.files import Integer, absolute, one_of
 from trainmark.plan.frameworks import ALIASES, FRAMEWORKS
 from trainmark.worker.protocol import PRECISIONS, SIZES, is_file_name
 
 GENERATED, SYNTHETIC = "generated", "synthetic"
+LARGEST = "max"
 
 
 class DataPath(BaseModel):
@@ -48,12 +59,28 @@ def _meeting(text: str) -> str:
     return text
 
 
+def parse_duration(value: Any) -> int:
+    """Forms such as 30 and 1:30 are refused: Slurm and OAR read them in different units."""
+    text = str(value).strip().lower()
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if amount := re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h|d)", text):
+        return round(float(amount[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[amount[2][0]])
+    raise ValueError(f"'{value}' is not a clear length of time. Write 01:30:00, 2-00:00:00, 90m or 2h.")
+
+
+def _largest_or_count(value: Any, count: ValidatorFunctionWrapHandler) -> Any:
+    return LARGEST if str(value).strip().lower() == LARGEST else count(value)
+
+
 Word = Annotated[str, AfterValidator(_word)]
 Line = Annotated[str, AfterValidator(_line)]
 Meeting = Annotated[str, AfterValidator(_meeting)]
 FilePath = Annotated[str, AfterValidator(absolute)]
 Launcher = Annotated[str, one_of(("local", "ssh", "srun", "mpirun", "oarsh"))]
 Count = Annotated[Integer, Field(ge=1, le=2**31)]
+Batch = Annotated[Count, WrapValidator(_largest_or_count), PlainSerializer(lambda value: value)]  # or LARGEST
 Size = Annotated[str, one_of(SIZES)]
 Precision = Annotated[str, one_of(PRECISIONS)]
 FrameworkName = Annotated[

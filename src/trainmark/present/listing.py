@@ -67,12 +67,15 @@ def _listed(name: str, entry: Entry) -> Listed:
         weight=entry.weight,
         unit=f"{known.unit}/s",
         batch={**known.batch, **entry.batch},
-        precision=entry.precision or known.precision,
-        precisions=[*PRECISIONS] if known.trains else [],
+        precision=entry.precision
+        or entry.accelerator_precision
+        or known.accelerator_precision
+        or known.precision,
+        precisions=[*PRECISIONS] if known.has_precision else [],
         reads=known.reads,
         tags=entry.tags,
         summary=known.summary,
-        frameworks=[*FRAMEWORKS] if known.classifies else [TORCH],
+        frameworks=[*FRAMEWORKS] if known.translates else [TORCH],
     )
 
 
@@ -116,7 +119,8 @@ def _listing_document(listing: Listing) -> Document:
     return [
         _workloads(listing),
         f"Weights are those of the suite {listing.suite.name}, version {listing.suite.version}. "
-        "Batches are for the sizes full, small and tiny. `reads` is what --data can give.",
+        "Batches are for the sizes full, small and tiny. `reads` is what --data can give. "
+        "Where the precision is bf16, a CPU or an accelerator that lacks it takes fp32.",
         "Also by name: any torchvision classifier (resnet50, inception_v3, vit_b_16, ...), "
         "which reads images, "
         f"and the path of your own .py file. All take --batch and --ranks, "

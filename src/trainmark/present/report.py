@@ -17,6 +17,7 @@ from trainmark.present.accuracy import accuracy_sections
 from trainmark.present.communication import COMMUNICATION_COLUMNS, communication_cells, communication_sections
 from trainmark.present.document import Document, Items, Table, count, names, number, section, span
 from trainmark.present.formats import View
+from trainmark.present.hardware import HARDWARE_COLUMNS, hardware_cells, hardware_sections
 from trainmark.present.parity import parity_sections
 from trainmark.present.pipeline import input_sections
 from trainmark.present.scaling import scaling_sections
@@ -81,7 +82,10 @@ def _cases(cases: Sequence[CaseResult]) -> Table:
         axis
         for axis in _AXES
         if axis in ("batch", "precision", "ranks")
-        or (axis != "size" and any(getattr(case.axes, axis) != getattr(usual, axis) for case in cases))
+        or (
+            axis not in ("size", "largest_batch")
+            and any(getattr(case.axes, axis) != getattr(usual, axis) for case in cases)
+        )
     ]
     header = [f">{axis}" if isinstance(getattr(usual, axis), int) else axis for axis in shown]
     rows, waits = [], any(case.data_wait for case in cases)
@@ -156,7 +160,7 @@ def _kernels(cases: Sequence[CaseResult]) -> Table:
             case.kernels,
             "channels last" if case.evidence["applied"].get("channels_last") else "channels first",
             case.evidence["applied"].get("compiler") or "-",
-            number(case.compile_seconds.value if case.compile_seconds else None),
+            number(case.longest_compile_seconds),
         ]
         for case in ran
     ]
@@ -217,6 +221,7 @@ def _document(report: Report) -> Document:
         *parity_sections(report.parity),
         *accuracy_sections(report),
         *section("Kernels and compiling", _kernels(report.cases)),
+        *hardware_sections(report),
         *input_sections(report),
         *communication_sections(report),
         *scaling_sections(report),
@@ -243,10 +248,11 @@ def _sheet(report: Report) -> Table:
             *(vars(case.rate).values() if case.rate else [None] * 3),
             *(len(case.rates), case.data_wait, case.threads),
             *communication_cells(case),
+            *hardware_cells(case),
         ]
         for case in report.cases
     ]
-    return Table([*header, "data_wait", "threads", *COMMUNICATION_COLUMNS], rows)
+    return Table([*header, "data_wait", "threads", *COMMUNICATION_COLUMNS, *HARDWARE_COLUMNS], rows)
 
 
 REPORT = View(_document, _sheet)

@@ -50,7 +50,7 @@ def _overview(report: Report) -> Table:
     shown = ["precision", "data", "partition", "stack"]
     shown += [
         axis
-        for axis in ("loader", "strategy", "link_rate")
+        for axis in ("loader", "strategy", "link_rate", "framework", "cudnn", "tuning")
         if len({getattr(c.axes, axis) for c in report.cases}) > 1
     ]
     lines: dict[tuple[object, ...], dict[int, str]] = {}

@@ -14,6 +14,8 @@ from trainmark.store import records
 from trainmark.store.records import Ending, Trial
 from trainmark.worker.protocol import Measurement, Spec
 
+TRACE_FILE = "trace.json.gz"
+
 
 class TrialFolder:
     def __init__(self, run: Path, case: Case, round_number: int) -> None:
@@ -26,6 +28,10 @@ class TrialFolder:
     @property
     def model(self) -> Path:
         return self.path / "model"
+
+    @property
+    def trace(self) -> Path:
+        return self.path / TRACE_FILE
 
     def log(self, process: int) -> Path:
         return self.path / f"rank{process}.log"

@@ -54,6 +54,7 @@ def train_by_epochs(loop: Loop, spec: Spec, exam: Exam, emit: Callable[..., None
         accuracy, loss = sum(rights) / held_out.total, exam.recent_loss(end - steps)
         curve.append(Checkpoint(end, end / steps_per_epoch, max(times), accuracy, loss))
         emit("checkpoint", **dataclasses.asdict(curve[-1]))
+        loop.engine.read_losses()
         steps = end
         if not spec.epochs and accuracy >= (spec.target_accuracy or 1.0):
             break

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -24,13 +25,14 @@ import socket
 import sys
 import time
 import traceback
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 from . import processes, tasks
 from .host.load import LoadWatch, count_oom_kills
 from .preload import preload
 from .protocol import MARK, UnsupportedError
 from .shaping import Network, make_network
+from .telemetry.sampler import parse_sample, sample_for_ever
 
 _DUMP_SECONDS = 0.3
 _SWEEP_SECONDS = 3.0
@@ -70,6 +72,7 @@ class Agent:
         self._listener: socket.socket | None = None
         self._network: Network | None = None
         self._load: LoadWatch | None = None
+        self._samples: _Lines | None = None
         self._oom_kills = 0
         self._forks = False
         self._wake_fds = os.pipe()
@@ -106,6 +109,7 @@ class Agent:
 
     def _turn(self) -> None:
         pipes = [child.events for child in self._children.values() if not child.events.closed]
+        pipes += [self._samples] if self._samples and not self._samples.closed else []
         watched: list[Any] = [self._requests, self._wake_fds[0], *pipes]
         ready = select.select(watched, [], [], 1.0)[0]
         if self._wake_fds[0] in ready:
@@ -113,6 +117,8 @@ class Agent:
         for child in self._children.values():
             if child.events in ready:
                 self._relay(child)
+        if self._load and self._samples and self._samples in ready:
+            self._load.samples += map(parse_sample, self._samples.read())
         self._reap()
         if self._children and time.monotonic() - self._spoke >= 1:
             self._send({"event": "alive"})
@@ -123,8 +129,8 @@ class Agent:
 
     def _relay(self, child: _Child) -> None:
         for event in child.events.read():
-            if event.get("phase") == "checking" and self._load:
-                self._load.sample_devices()
+            if event["event"] == "result" and self._load:
+                self._load.note_result(event["value"])
             self._send({**event, "process": child.process})
 
     def _ping(self, patience: float) -> None:
@@ -157,32 +163,45 @@ class Agent:
         self._load = LoadWatch()
         self._oom_kills = count_oom_kills()
         for member in members:
-            reading, writing = os.pipe()
-            pid = processes.fork()
-            if pid == 0:
-                try:
-                    os.close(reading)
-                    self._become(member, writing)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(1)
-            os.close(writing)
-            with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)  # on both sides of the fork, so that neither has to wait
-            self._children[pid] = _Child(member["process"], _Lines(reading))
+            pid, events = self._fork(functools.partial(self._become, member))
+            self._children[pid] = _Child(member["process"], events)
         self._let_go()
+        if members[0]["task"] == "trial":
+            has_accelerators = members[0]["arguments"]["spec"]["device"] != "cpu"
+            self._samples = self._fork(
+                functools.partial(sample_for_ever, [*self._children], has_accelerators)
+            )[1]
 
-    def _become(self, member: dict[str, Any], events_fd: int) -> NoReturn:
+    def _fork(self, life: Callable[[int], None]) -> tuple[int, _Lines]:
+        """The child is given the end of a pipe to write to."""
+        reading, writing = os.pipe()
+        pid = processes.fork()
+        if pid == 0:
+            try:
+                os.close(reading)
+                self._detach()
+                life(writing)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        os.close(writing)
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)  # on both sides of the fork, so that neither has to wait
+        return pid, _Lines(reading)
+
+    def _detach(self) -> None:
         os.setpgid(0, 0)
         processes.signal_when_parent_dies(signal.SIGKILL)
-        processes.be_first_to_go_when_memory_ends()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         siblings = [child.events.fd for child in self._children.values()]
         for fd in (self._requests.fd, self._out, *self._wake_fds, *siblings):
             os.close(fd)
+
+    def _become(self, member: dict[str, Any], events_fd: int) -> NoReturn:
+        processes.be_first_to_go_when_memory_ends()
         log = os.open(member["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(log, 1)
         os.dup2(log, 2)
@@ -229,8 +248,10 @@ class Agent:
             )
         if self._load and not self._children:
             watch, self._load = self._load, None
-            watch.collect_devices()
-            self._sweep()
+            self._sweep()  # the sampler too
+            if self._samples:
+                os.close(self._samples.fd)
+                self._samples = None
             self._send({"event": "idle", "load": dataclasses.asdict(watch.finish())})
 
     def _sweep(self) -> None:

@@ -50,6 +50,8 @@ class Device:
     model: str
     id: str
     memory_bytes: int | None = None
+    pci_address: str | None = None
+    near_cpus: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,9 @@ class Engine(Protocol):
 
     def open_window(self) -> None: ...
 
+    def read_losses(self) -> None:
+        """Take them off the device. It waits for that, so this is for between timed stretches."""
+
 
 class Feed(Protocol):
     batches: Iterator[Any]

@@ -10,6 +10,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from .telemetry.records import Telemetry
+
 MARK = "@trainmark "
 SIZES = ("full", "small", "tiny")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
@@ -96,6 +98,9 @@ class Spec:
     epochs: float | None = None
     target_accuracy: float | None = None
     keeps: str | None = None  # the folder for the trained weights
+    profile: str | None = None  # the file for a trace of some steps
+    soaks: bool = False
+    memory_sharers: int | None = None  # while a batch is sought on a CPU, the processes of this host
 
     @property
     def tests_accuracy(self) -> bool:
@@ -124,6 +129,7 @@ class Seat:
     cpus: list[int] = field(default_factory=list)
     threads: int = 1
     cores: int = 1  # for input, which OMP_NUM_THREADS does not limit
+    is_near_device: bool = False
 
     def input_seed(self, seed: int) -> int:
         return seed + 10_000 * (self.process + 1)
@@ -143,6 +149,13 @@ class Member:
     host: str  # as the user named it
     device: str
     hostname: str  # as it names itself
+    pci_address: str | None = None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    seconds: float  # from the window's start to its end
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -155,16 +168,18 @@ class Window:
     warmup_steps: int
     warmup_seconds: float
     iteration_seconds: list[float] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """FLOPs of a watched step, by the type and by the place of their operands."""
+    """FLOPs of some watched steps, by the type and by the place of their operands."""
 
     by_precision: dict[str, int]
     by_device: dict[str, int]
     flags: dict[str, str]  # what the backends do with fp32 operands
-    sent_bytes: float = 0.0  # that its collectives need
+    sent_bytes: float = 0.0  # that a step's collectives need
+    items: int = 0
 
 
 @dataclass(frozen=True)
@@ -274,6 +289,12 @@ class Measurement:
     kernels: str | None = None  # "cuDNN", "bare CUDA", "CPU", ...
     compile_seconds: float | None = None  # with the first step
     training: Training | None = None
+    window_times: tuple[float, float] | None = None  # its start and end by the host's clock
+    matmul_flops_per_second: float | None = None
+    peak_device_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    compiled_graphs: tuple[int, int] | None = None  # before the window and after it
+    costliest_operators: dict[str, float] = field(default_factory=dict)  # their shares of the profiled steps
 
 
 @dataclass(frozen=True)
@@ -281,8 +302,7 @@ class Load:
     """What else went on on a host during a trial."""
 
     other_cpu_share: float | None = None
-    throttled: dict[str, list[str]] = field(default_factory=dict)  # by device id
-    device_processes: dict[str, int] = field(default_factory=dict)
+    telemetry: Telemetry | None = None
 
 
 @dataclass(frozen=True)

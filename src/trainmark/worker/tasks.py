@@ -16,6 +16,7 @@ from typing import Any, Callable, NoReturn
 
 from . import failures
 from .protocol import BadInputError, Nothing, Rendezvous, Seat, Source, Spec
+from .tuning import tune_process
 
 Emit = Callable[..., None]
 
@@ -113,12 +114,16 @@ def _allreduce(emit: Emit, spec: dict[str, Any], seat: dict[str, Any], rendezvou
 def _trial(
     emit: Emit, spec: dict[str, Any], seat: dict[str, Any], rendezvous: Any = None, listener: Any = None
 ) -> Any:
-    place = Seat(**seat)
-    if place.cpus and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, place.cpus)  # before any thread pool exists, so that its threads inherit it
-    module = ".frameworks.pytorch.trial" if spec["framework"] == "torch" else ".graphs.trial"
+    trial, place = Spec.from_json(spec), Seat(**seat)
+    applied = tune_process(trial, place)  # before any thread pool exists, so that its threads inherit it
+    module = ".frameworks.pytorch.trial" if trial.framework == "torch" else ".graphs.trial"
     run_trial = importlib.import_module(module, __package__).run_trial
-    return run_trial(Spec.from_json(spec), place, rendezvous and Rendezvous(**rendezvous), listener, emit)
+    result = run_trial(trial, place, rendezvous and Rendezvous(**rendezvous), listener, emit)
+    return (
+        result
+        if trial.shares_evidence
+        else dataclasses.replace(result, applied={**applied, **result.applied})
+    )
 
 
 def _trace(emit: Emit, spec: dict[str, Any], processes: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any, Callable
 
@@ -11,6 +12,9 @@ from .data import pagecache
 from .data.images import Counts, Images
 from .loop import Loop
 from .protocol import STAGES, Pipeline, Spec, Training, Window
+from .soak import soak
+
+_PROFILED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Timed:
     pipeline: Pipeline | None = None
     counted_bytes: int | None = None  # on a shaped link
     training: Training | None = None
+    times: tuple[float, float] | None = None
 
 
 def _describe(images: Images, before: Counts, now: Counts) -> Pipeline:
@@ -39,16 +44,25 @@ def take_window(loop: Loop, spec: Spec, exam: Exam, emit: Callable[..., None]) -
     warm_up = None if spec.tests_accuracy else loop.warm_up(spec)
     loop.rest()
     emit("phase", phase="timing")
-    sent, counts, training = shaping.count_sent_bytes(), loop.feed.counts(), None
-    if warm_up:
-        window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
-    else:
+    sent, counts, training, start = shaping.count_sent_bytes(), loop.feed.counts(), None, time.time()
+    if not warm_up:
         window, training = train_by_epochs(loop, spec, exam, emit)
+    elif spec.soaks:
+        window = soak(loop, spec, warm_up, emit)
+    else:
+        window = loop.measure(loop.count_steps(spec, warm_up), warm_up)
+        start = time.time() - window.seconds
+    times, counted = (start, time.time()), None
     pipeline = _describe(exam.images, counts, loop.feed.counts()) if exam.images else None
-    if not spec.link_bits_per_second:
-        return Timed(window, pipeline, None, training)
-    loop.peers.gather(None)  # what this rank sent last has then left its queue
-    return Timed(window, pipeline, shaping.count_sent_bytes() - sent, training)
+    if spec.link_bits_per_second:
+        loop.peers.gather(None)  # what this rank sent last has then left its queue
+        counted = shaping.count_sent_bytes() - sent
+    return Timed(window, pipeline, counted, training, times)
+
+
+def profiled_steps(loop: Loop) -> None:
+    loop.run(1 if loop.is_rollout else max(_PROFILED_STEPS, loop.period))
+    loop.rest()
 
 
 def reading_facts(images: Images | None) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Workload:
     default_precision: ClassVar[str] = "fp32"
     reads: ClassVar[str | None] = None  # "images", "text" or "pairs"
 
-    channels_last: ClassVar[bool] = False
+    channels_last: bool = False  # what is fastest for it. With --tuning plain it is false for all
     trains: ClassVar[bool] = True
     is_rollout: ClassVar[bool] = False  # a step is a whole RL update, so one is enough to time
     period: ClassVar[int] = 1  # steps over which the cost averages out; windows are whole periods
@@ -100,6 +100,7 @@ class Workload:
         self.seed = seat.input_seed(spec.seed)  # for input: it differs between ranks
         self.details: dict[str, Any] = {}  # recorded with the evidence
         self.opened_data = False
+        self.channels_last = self.channels_last and spec.tuning != "plain"
 
     def build(self) -> None:
         """Make the parts. Random numbers drawn here are the same on every rank."""

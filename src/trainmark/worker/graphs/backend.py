@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from .operators import Operators
 FIRST_SCALE, STEPS_TO_GROW = 2.0**16, 2000
 CLIP_EPSILON = 1e-6
 _HALF_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
+TYPE_NAMES = {"fp32": "float32", "tf32": "float32", **_HALF_TYPES}
 PRECISION_NAMES = {"float64": "fp64", "float32": "fp32", **{name: word for word, name in _HALF_TYPES.items()}}
 
 
@@ -108,6 +109,10 @@ class Runtime(Protocol):
     def all_reduce(self, array: Any) -> Any:
         """The sum over the ranks of a placed array, once it is there."""
 
+    def products(self, precision: str, side: int) -> Callable[[int], None]: ...
+
+    def profile(self, steps: Callable[[], None], path: str) -> None: ...
+
     def peak_memory_bytes(self) -> int | None: ...
 
 
@@ -120,6 +125,10 @@ class Framework(Protocol):
 def load_framework(name: str) -> Framework:
     module: Any = importlib.import_module(f"..frameworks.{name.partition(':')[0]}.runtime", __package__)
     return module  # type: ignore[no-any-return]
+
+
+def random_matrices(side: int) -> Any:
+    return 2 * np.random.default_rng(0).random((2, side, side), np.float32) - 1
 
 
 def precisions_of(capability: float | None) -> dict[str, str]:

@@ -27,6 +27,7 @@ class GraphEngine:
         self._losses: list[Any] = []
         self._applied: list[Any] = []
         self._untimed_updates, self._first_checksum = 0, ""
+        self._read = 0
         # Neither framework has events, so a thread notes when the device finishes a step.
         self._waiter = ThreadPoolExecutor(1) if is_asynchronous else None
 
@@ -68,9 +69,13 @@ class GraphEngine:
 
     def open_window(self) -> None:
         self._untimed_updates, self._first_checksum = len(self._losses), self._checksum(self._trained())
-        self._applied.clear()
         if self._model.scales_loss:
             self._learner.divide_scale(evidence.SCALE_HEADROOM)
+
+    def read_losses(self) -> None:
+        for kept in (self._losses, self._applied):
+            kept[self._read :] = [float(np.asarray(one)) for one in kept[self._read :]]
+        self._read = len(self._losses)
 
     def recent_loss(self, updates: int) -> float | None:
         return evidence.mean([float(np.asarray(one)) for one in self._losses[-updates:]])
@@ -82,7 +87,7 @@ class GraphEngine:
             parameters=sum(one.size for one in weights),
             losses=[float(np.asarray(one)) for one in self._losses],
             untimed_updates=self._untimed_updates,
-            skipped_updates=sum(not np.asarray(one) for one in self._applied),
+            skipped_updates=sum(not np.asarray(one) for one in self._applied[self._untimed_updates :]),
             checksums=(self._first_checksum, self._checksum(weights)),
             weights_finite=all(np.isfinite(one).all() for one in weights),
             counts_steps=counts_steps,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gc
 import socket
 import statistics
@@ -15,10 +16,12 @@ import numpy as np
 from .. import link
 from ..accuracy import Exam
 from ..host.machine import allowed_cpus
+from ..host.memory import peak_resident_bytes
 from ..loop import Loop
 from ..peers import Alone, Star
 from ..protocol import Exchange, Measurement, Member, Rendezvous, Seat, Spec
-from ..window import reading_facts, take_window
+from ..window import profiled_steps, reading_facts, take_window
+from ..yardstick import matmul_rate
 from . import kept
 from .backend import Model, Runtime, load_framework
 from .engine import GraphEngine
@@ -58,7 +61,7 @@ def run_trial(
     star = Star(seat.process, spec.processes, rendezvous, listener) if rendezvous else None
     peers = star or Alone()
     runtime = load_framework(spec.framework).start(spec, seat, star if spec.ranks > 1 else None)
-    me = Member(seat.process, seat.host, runtime.device.id, socket.gethostname())
+    me = Member(seat.process, seat.host, runtime.device.id, socket.gethostname(), runtime.device.pci_address)
     members = _members(spec, me, runtime, peers)
 
     emit("phase", phase="building")
@@ -79,14 +82,21 @@ def run_trial(
     gc.freeze()
     images = feed.images if isinstance(feed, ImageFeed) else None
     exam = Exam(images, lambda read: learner.predict(learner.prepare(read)), engine.recent_loss)
-    timed = take_window(Loop(engine.step, engine, feed, peers), spec, exam, emit)
+    loop = Loop(engine.step, engine, feed, peers)
+    timed = take_window(loop, spec, exam, emit)
 
     emit("phase", phase="checking")
     part = engine.evidence(spec.steps is not None)
+    peak_bytes = runtime.peak_memory_bytes(), peak_resident_bytes()
     if spec.keeps and seat.process == 0:
         examples = [as_in_pytorch(np.asarray(one), batch_order(len(one.shape))) for one in batch]
         kept.keep(spec, model.to_pytorch(learner.weights()), examples)
+    if spec.profile:
+        steps = functools.partial(profiled_steps, loop)
+        runtime.profile(steps, spec.profile) if seat.process == 0 else steps()
     arithmetic, is_widened = learner.watch(batch)
+    peers.gather(None)
+    matmul = matmul_rate(functools.partial(runtime.products, spec.precision), spec)
     exchange = None
     if spec.ranks > 1:
         exchange = _exchange(
@@ -101,7 +111,7 @@ def run_trial(
         cpus=allowed_cpus(),
         build_seconds=built - start,
         window=timed.window,
-        arithmetic=[arithmetic],
+        arithmetic=[dataclasses.replace(arithmetic, items=model.network.items)],
         parts=[part],
         emulated=is_widened,
         applied={
@@ -116,5 +126,9 @@ def run_trial(
         kernels=runtime.kernels,
         compile_seconds=compile_seconds,
         training=timed.training,
+        window_times=timed.times,
+        matmul_flops_per_second=matmul,
+        peak_device_bytes=peak_bytes[0],
+        peak_host_bytes=peak_bytes[1],
         **reading_facts(images),
     )

@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
-import shutil
+import re
 import subprocess
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..facts import Card
+from ..facts import Card, Device
 from . import files
 
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -28,26 +28,16 @@ _FIELDS = "name,uuid,driver_version,memory.total,pcie.link.width.current,power.l
 _FIELDS += ",ecc.errors.uncorrected.volatile.total"
 
 
-def start_query(option: str) -> subprocess.Popen[str] | None:
-    if not shutil.which("nvidia-smi"):
-        return None
-    command = ["nvidia-smi", option, "--format=csv,noheader,nounits"]
+def _query() -> list[list[str]]:
+    command = ["nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv,noheader,nounits"]
     try:
-        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-    except OSError:
-        return None
-
-
-def finish_query(query: subprocess.Popen[str] | None, columns: int, seconds: float) -> list[list[str]]:
-    if query is None:
-        return []
-    try:
-        output = query.communicate(timeout=seconds)[0]
-    except subprocess.TimeoutExpired:
-        query.kill()
+        output = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
         return []
     rows = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
-    return [row for row in rows if len(row) == columns]  # it lists the rest even when a card is lost
+    return [
+        row for row in rows if len(row) == len(_FIELDS.split(","))
+    ]  # it lists the rest when a card is lost
 
 
 def _number(text: str) -> float | None:
@@ -76,7 +66,7 @@ def _other_cards() -> list[tuple[str, Path]]:
 
 
 def read_cards() -> list[Card]:
-    rows = finish_query(start_query(f"--query-gpu={_FIELDS}"), 7, seconds=30)
+    rows = _query()
     cards = [
         Card(name, own, driver, _whole(memory, 2**20), _whole(width), _number(watts), _whole(errors))
         for name, own, driver, memory, width, watts, errors in rows
@@ -93,17 +83,37 @@ def read_cards() -> list[Card]:
     ]
 
 
-def cuda_id(index: int) -> str:
-    """The id of a visible device as PyTorch gives it, for frameworks that do not tell."""
+def _ask_cuda(index: int) -> tuple[str | None, str | None]:
+    """A visible device's id and PCI address."""
     with contextlib.suppress(OSError, AttributeError):
-        driver, device, raw = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(16)
+        driver, device = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        raw, address = ctypes.create_string_buffer(16), ctypes.create_string_buffer(32)
         if not (
             driver.cuInit(0)
             or driver.cuDeviceGet(ctypes.byref(device), index)
             or driver.cuDeviceGetUuid_v2(raw, device)
+            or driver.cuDeviceGetPCIBusId(address, len(address), device)
         ):
-            return f"GPU-{uuid.UUID(bytes=raw.raw)}"
-    return f"cuda:{index}"
+            return f"GPU-{uuid.UUID(bytes=raw.raw)}", address.value.decode().lower()[-12:]
+    return None, None
+
+
+def cpus_near(address: str | None) -> list[int]:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", files.read(f"/sys/bus/pci/devices/{address}/local_cpulist"))
+    return [cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1)]
+
+
+def describe_gpu(
+    model: str,
+    index: int,
+    memory_bytes: int | None = None,
+    own_id: str | None = None,
+    address: str | None = None,
+) -> Device:
+    """What the framework does not tell comes from NVIDIA's driver."""
+    found_id, found_address = (None, None) if own_id and address else _ask_cuda(index)
+    address = address or found_address
+    return Device(model, own_id or found_id or f"cuda:{index}", memory_bytes, address, cpus_near(address))
 
 
 def _can_open(node: Path) -> bool:

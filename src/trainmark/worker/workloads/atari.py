@@ -14,8 +14,9 @@ MINIBATCHES = 4
 
 
 class ActorCritic(nn.Module):
-    def __init__(self, actions: int, width: int) -> None:
+    def __init__(self, actions: int, width: int, channels_last: bool) -> None:
         super().__init__()
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.body = nn.Sequential(
             *(nn.Conv2d(4, width, 8, 4), nn.ReLU(inplace=True)),
             *(nn.Conv2d(width, 2 * width, 4, 2), nn.ReLU(inplace=True)),
@@ -25,7 +26,7 @@ class ActorCritic(nn.Module):
         self.actor, self.critic = nn.Linear(16 * width, actions), nn.Linear(16 * width, 1)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.body(frames.contiguous(memory_format=torch.channels_last) / 255)
+        features = self.body(frames.contiguous(memory_format=self.layout) / 255)
         return self.actor(features), self.critic(features).squeeze(1)
 
 
@@ -41,7 +42,7 @@ class Pong(Workload):
             num_threads=min(self.cores, self.batch),
             autoreset_mode=AutoresetMode.SAME_STEP,
         )
-        model = ActorCritic(int(self.games.single_action_space.n), width)
+        model = ActorCritic(int(self.games.single_action_space.n), width, self.channels_last)
         self.agent = Part(model, Adam(lr=2.5e-4, eps=1e-5), clip_norm=0.5)
         self.frames = torch.tensor(self.games.reset(seed=self.seed % 2**30)[0])
         self.returns = policy.Returns(self.batch, self.details)

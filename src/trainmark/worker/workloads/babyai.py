@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..workload import Adam, Part, Trainer, Workload
 from . import policy
+from .environments import Environments
 
 WORDS, INSTRUCTION_LENGTH, ACTIONS, MINIBATCHES = 100, 5, 7, 2
 
@@ -22,6 +23,10 @@ WORDS, INSTRUCTION_LENGTH, ACTIONS, MINIBATCHES = 100, 5, 7, 2
 def _encode(mission: str) -> list[int]:
     ids = [zlib.crc32(word.encode()) % WORDS for word in mission.split()]
     return ([0] * INSTRUCTION_LENGTH + ids)[-INSTRUCTION_LENGTH:]
+
+
+def _arrays(sight: dict[str, Any]) -> tuple[Any, list[int]]:
+    return sight["image"], _encode(sight["mission"])
 
 
 def _convolution(inputs: int, outputs: int, kernel: int) -> nn.Sequential:
@@ -79,27 +84,21 @@ class UnlockPickup(Workload):
             full=(40, 20, 128), small=(20, 10, 128), tiny=(8, 4, 8)
         )
         self.agent = Part(Agent(width), Adam(lr=1e-4, eps=1e-5), clip_norm=0.5)
-        self.levels = [
-            gymnasium.make("BabyAI-UnlockPickup-v0", disable_env_checker=True) for _ in range(self.batch)
-        ]
-        self.sights: list[Any] = [level.reset(seed=self.seed + n)[0] for n, level in enumerate(self.levels)]
-        self.ended = np.zeros(self.batch, bool)
+        make = functools.partial(gymnasium.make, "BabyAI-UnlockPickup-v0", disable_env_checker=True)
+        self.levels = Environments(make, _arrays, self.batch, self.seed, self.cores)
+        _, self.ended, *self.sights = self.levels.step(None)
         self.memory = torch.zeros(self.batch, 2 * width)
         self.returns = policy.Returns(self.batch, self.details)
-        self.details.update(environments=self.batch, steps_per_rollout=self.horizon)
+        self.details.update(
+            environments=self.batch, processes=self.levels.processes, steps_per_rollout=self.horizon
+        )
 
     def _observe(self) -> list[Tensor]:
-        views = np.stack([sight["image"] for sight in self.sights])
-        words = np.array([_encode(sight["mission"]) for sight in self.sights])
         going = (~self.ended).astype(np.float32)
-        return [torch.from_numpy(one[None]).to(self.device) for one in (views, words, going)]
+        return [torch.from_numpy(one[None]).to(self.device) for one in (*self.sights, going)]
 
     def _act(self, actions: list[int]) -> Any:
-        rewards, self.ended = np.zeros(self.batch, np.float32), np.zeros(self.batch, bool)
-        for n, (level, action) in enumerate(zip(self.levels, actions)):
-            self.sights[n], rewards[n], solved, expired, _ = level.step(action)
-            if solved or expired:
-                self.sights[n], self.ended[n] = level.reset()[0], True
+        rewards, self.ended, *self.sights = self.levels.step(actions)
         self.returns.add(rewards, self.ended)
         return rewards
 

@@ -10,33 +10,40 @@ from torch import nn
 from ..workload import Adam, Part, Trainer, Workload
 from . import policy
 
+HORIZON = 50  # about; the batch decides how many carts run side by side
+
 
 class CartPole(Workload):
     is_rollout = True
 
     def build(self) -> None:
         self.policy = Part(nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 2)), Adam(lr=1e-2))
-        self.environment = gymnasium.make("CartPole-v1", disable_env_checker=True)
-        self.state = self.environment.reset(seed=self.seed)[0]
-        self.returns = policy.Returns(1, self.details)
+        count = max(2, round(self.batch / HORIZON))
+        self.horizon = max(2, self.batch // count)
+        # One NumPy expression moves them all, in less time than a message to another core would take.
+        self.carts = gymnasium.make_vec("CartPole-v1", count, vectorization_mode="vector_entry_point")
+        self.state = self.carts.reset(seed=self.seed)[0]
+        self.returns = policy.Returns(count, self.details)
+        self.details.update(environments=count, steps_per_rollout=self.horizon)
+
+    @torch.no_grad()
+    def roll_out(self) -> list[np.ndarray]:
+        rows = []
+        for _ in range(self.horizon):
+            actions = policy.sample(self.policy(torch.from_numpy(self.state).to(self.device))).cpu().numpy()
+            state, rewards, fell, expired, _ = self.carts.step(actions)
+            rows.append((self.state, actions, rewards, fell | expired))
+            self.state = state
+            self.returns.add(rewards, rows[-1][-1])
+        return [np.array(column) for column in zip(*rows)]
 
     def step(self, batch: None, trainer: Trainer) -> int:
-        states, actions = np.empty((self.batch, 4), np.float32), np.empty(self.batch, np.int64)
-        returns, ended = np.empty(self.batch, np.float32), np.empty(self.batch, bool)
-        with torch.no_grad():
-            for t in range(self.batch):
-                states[t] = self.state
-                actions[t] = action = int(
-                    policy.sample(self.policy(torch.from_numpy(states[t]).to(self.device)))
-                )
-                self.state, returns[t], fell, expired, _ = self.environment.step(action)
-                ended[t] = fell or expired
-                self.returns.add(returns[t], ended[t : t + 1])
-                if ended[t]:
-                    self.state = self.environment.reset()[0]
-        for t in reversed(range(self.batch - 1)):
-            returns[t] += 0 if ended[t] else policy.DISCOUNT * returns[t + 1]
-        gain = (returns - returns.mean()) / (returns.std() + 1e-6)
+        states, actions, returns, ended = self.roll_out()
+        moved = returns > 0  # the step after an episode's end only resets its cart
+        for t in reversed(range(self.horizon - 1)):
+            returns[t] += policy.DISCOUNT * ~ended[t] * returns[t + 1]
+        gain = returns - returns.mean(1, keepdims=True)  # the rollout's end cuts all carts' returns alike
+        gain = moved * gain / (gain.std() + 1e-6)
         seen, taken, gained = (torch.from_numpy(one).to(self.device) for one in (states, actions, gain))
         trainer.update(self.policy, -(policy.log_chance(self.policy(seen), taken) * gained).mean())
-        return self.batch
+        return int(moved.sum())

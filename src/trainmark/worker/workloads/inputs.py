@@ -20,6 +20,12 @@ def zipf(count: int, *shape: int) -> Tensor:
     return ((count + 1) ** torch.rand(shape, dtype=torch.float64)).long().sub_(1).clamp_(max=count - 1)
 
 
+def generated_text(words: int, length: int) -> Tensor:
+    """Pairs of words in which the first gives away the second."""
+    first = zipf(words, length // 2 + 1)
+    return torch.stack([first, (first + 1) % words], 1).flatten()[:length]
+
+
 def pictures(batch: int, side: int, channels: int, classes: int) -> tuple[Tensor, Tensor]:
     """uint8 images, (batch, side, side, channels), and labels. Each class has its own coarse pattern."""
     labels = torch.randint(classes, (batch,))

@@ -112,7 +112,8 @@ class Ssd(Workload):
         for image, slot in labels.nonzero().tolist():
             left, top, right, bottom = corners[image][slot]
             images[image, top:bottom, left:right] += colours[labels[image, slot]]
-        return images.permute(0, 3, 1, 2), boxes, labels
+        images = images.permute(0, 3, 1, 2)
+        return images if self.channels_last else images.contiguous(), boxes, labels
 
     def batches(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         return [self._scenes() for _ in range(4)]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..workload import SGD, Part, Trainer, Workload
-from .inputs import zipf
+from .inputs import generated_text
 
 
 class Network(nn.Module):
@@ -26,12 +26,6 @@ class Network(nn.Module):
     def forward(self, tokens: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         output, last = self.gru(self.dropout(self.embedding(tokens)), state)
         return self.decoder(self.dropout(output)), last
-
-
-def generated_text(words: int, length: int) -> Tensor:
-    """Pairs of words in which the first gives away the second."""
-    first = zipf(words, length // 2 + 1)
-    return torch.stack([first, (first + 1) % words], 1).flatten()[:length]
 
 
 class LanguageModel(Workload):

@@ -55,9 +55,7 @@ class JaxLearner:
     def __init__(self, model: Model, weights: Mapping[str, Any], ranks: Ranks, device_id: str) -> None:
         self._model, self._ranks, self._device_id = model, ranks, device_id
         network = model.network
-        # On a GPU, fp32 operands become TF32 at any precision but the highest.
-        exact = model.precision in ("fp32", "fp64")
-        self._operators = JaxOperators(lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT)
+        self._operators = JaxOperators(model.precision)
         self._optimizer = make_optimizer(network.recipe)
         others = jax.device_put(model.to_native(weights), ranks.device)
         trained = {name: others.pop(name) for name in network.trained}

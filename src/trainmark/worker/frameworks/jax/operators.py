@@ -20,8 +20,9 @@ def _pool(x: Any, start: float, join: Any, window: Pair, stride: Pair, padding: 
 
 
 class JaxOperators:
-    def __init__(self, precision: lax.Precision) -> None:
-        self._precision = precision
+    def __init__(self, precision: str) -> None:
+        # On a GPU, fp32 operands become TF32 at any precision but the highest.
+        self._precision = lax.Precision.HIGHEST if precision in ("fp32", "fp64") else lax.Precision.DEFAULT
         self.functions: Mapping[str, Callable[[Any], Any]] = {
             "gelu": functools.partial(jax.nn.gelu, approximate=False),
             "gelu_tanh": jax.nn.gelu,

@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +17,14 @@ import optax  # noqa: F401 - a stack that lacks it should say so when it is surv
 
 from ...facts import Backend, Device
 from ...failures import classify
-from ...graphs.backend import Model, precisions_of
+from ...graphs.backend import TYPE_NAMES, Model, precisions_of, random_matrices
 from ...host import cards
 from ...host.machine import cpu_model
 from ...peers import Star
 from ...protocol import Seat, Spec, UnsupportedError
 from .learner import JaxLearner
 from .mesh import AXIS, OWN, Ranks
+from .operators import JaxOperators
 
 
 def _is_rocm(device: Any) -> bool:
@@ -30,7 +34,7 @@ def _is_rocm(device: Any) -> bool:
 def _identify(device: Any, index: int) -> Device:
     if device.platform == "cpu":
         return Device(cpu_model(), "cpu")
-    return Device(device.device_kind, cards.cuda_id(index))
+    return cards.describe_gpu(device.device_kind, index)
 
 
 def _describe(devices: list[Any]) -> Backend:
@@ -108,6 +112,23 @@ class JaxRuntime:
 
     def all_reduce(self, array: Any) -> Any:
         return self._ranks.local(self._sum(array)).block_until_ready()
+
+    def products(self, precision: str, side: int) -> Callable[[int], None]:
+        multiply = jax.jit(functools.partial(JaxOperators(precision).linear, bias=None))
+        left, right = jax.device_put(random_matrices(side), self._ranks.device).astype(TYPE_NAMES[precision])
+
+        def run(count: int) -> None:
+            for _ in range(count):
+                result = multiply(left, right)
+            result.block_until_ready()
+
+        return run
+
+    def profile(self, steps: Callable[[], None], path: str) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            with jax.profiler.trace(folder, create_perfetto_trace=True):
+                steps()
+            shutil.copyfile(next(Path(folder).rglob("perfetto_trace.json.gz")), path)
 
     def peak_memory_bytes(self) -> int | None:
         return (self._ranks.device.memory_stats() or {}).get("peak_bytes_in_use")

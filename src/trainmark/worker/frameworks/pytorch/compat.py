@@ -69,6 +69,26 @@ def sharding() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return fully_shard, init_device_mesh
 
 
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    if VERSION >= (2, 4):
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, epsilon)
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight
+
+
+def causal_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """Several heads of the query share one of the key. Only some fused kernels take them so."""
+    attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    has_flash = query.is_cuda and not torch.version.hip and query.dtype == torch.bfloat16
+    if (has_flash and VERSION >= (2, 5)) or (query.is_cpu and VERSION >= (2, 9)):
+        return attend(query, key, value, enable_gqa=True)
+    key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+    return attend(query, key, value)
+
+
+def compiled_graphs() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
 def cpu_has_native(precision: str) -> bool:
     name = f"_is_mkldnn_{precision}_supported"
     if not (torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, name)):

@@ -9,9 +9,12 @@ from typing import Any
 import torch
 
 from ...facts import Device
+from ...host import cards
 from ...host.machine import cpu_model, forced_onednn_mode
 from ...protocol import UnsupportedError
 from . import compat
+
+HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def has_streams(device: torch.device) -> bool:
@@ -31,7 +34,17 @@ def identify(device: torch.device) -> Device:
         return Device(cpu_model() + (" GPU" if device.type == "mps" else ""), str(device))
     properties = module(device).get_device_properties(device)
     uuid = compat.device_uuid(properties)
-    return Device(properties.name, f"GPU-{uuid}" if uuid else str(device), properties.total_memory)
+    own_id = uuid and f"GPU-{uuid}"
+    if device.type != "cuda":
+        return Device(properties.name, own_id or str(device), properties.total_memory)
+    numbers: list[Any] = [getattr(properties, f"pci_{name}_id", None) for name in ("domain", "bus", "device")]
+    address = None if None in numbers else "{:04x}:{:02x}:{:02x}.0".format(*numbers)
+    return cards.describe_gpu(properties.name, device.index, properties.total_memory, own_id, address)
+
+
+def peak_memory_bytes(device: torch.device) -> int | None:
+    read = getattr(module(device), "max_memory_allocated", None) if has_streams(device) else None
+    return read(device) if read else None
 
 
 def _is_ampere_or_later(device: torch.device) -> bool:
@@ -86,15 +99,16 @@ def configure(device: torch.device, precision: str, threads: int, tuning: str = 
         module(device).set_device(device)
     if (answer := support(device, precision)) not in ("native", "emulated"):
         raise UnsupportedError(answer)
-    if precision != "default":
+    is_horovods = precision == "default"  # the synthetic benchmark does just what the original does
+    if not is_horovods:
         compat.set_tf32(precision == "tf32")
     if device.type == "cuda":
-        torch.backends.cudnn.benchmark = True
-        return {"cudnn_autotuning": torch.backends.cudnn.is_available()}
+        torch.backends.cudnn.benchmark = tuning != "plain" or is_horovods
+        return {"cudnn_autotuning": torch.backends.cudnn.benchmark and torch.backends.cudnn.is_available()}
     # Gradients near zero would otherwise make a CPU's speed depend on the values of the weights.
     return (
         {"flush_denormals": torch.set_flush_denormal(True)}
-        if device.type == "cpu" and tuning != "plain"
+        if device.type == "cpu" and not is_horovods
         else {}
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import hashlib
 from collections.abc import Iterable
@@ -78,6 +79,7 @@ class Learner:
         self._one = torch.ones((), device=device)
         self._scales: list[Tensor] = []  # before the first update, then after each
         self._note_scale()
+        self._earlier_losses, self._earlier_skips = array.array("d"), 0
         self._copy_losses = False
         self._untimed_updates = 0
         self._first_checksum = ""
@@ -129,13 +131,18 @@ class Learner:
         return self.strategy.settled() and (self._scaler is None or self._skips()[-2:] == [False, False])
 
     def open_window(self) -> None:
-        self._untimed_updates = len(self.losses)
+        self._untimed_updates, self._earlier_skips = len(self._earlier_losses) + len(self.losses), 0
         self._first_checksum = checksum(map(self.strategy.whole, self.weights))
         if self._scaler is not None:
             state = self._scaler.state_dict()
             self._scaler.load_state_dict({**state, "scale": state["scale"] / evidence.SCALE_HEADROOM})
             self._scales.clear()
             self._note_scale()
+
+    def read_losses(self) -> None:
+        self._earlier_losses.extend(_read(self.losses))
+        self._earlier_skips += sum(self._skips())
+        self.losses, self._scales = [], self._scales[-1:]
 
     def recent_loss(self, updates: int) -> float | None:
         return evidence.mean(_read(self.losses[-updates:]))
@@ -145,9 +152,9 @@ class Learner:
         return evidence.describe_part(
             self.name,
             parameters=sum(weight.numel() for weight in self.weights),
-            losses=_read(self.losses),
+            losses=self._earlier_losses + array.array("d", _read(self.losses)),
             untimed_updates=self._untimed_updates,
-            skipped_updates=sum(self._skips()),
+            skipped_updates=self._earlier_skips + sum(self._skips()),
             checksums=(self._first_checksum, checksum(map(whole, self.weights))),
             weights_finite=all(bool(whole(weight).isfinite().all()) for weight in self.weights),
             counts_steps=counts_steps,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +15,6 @@ from ...workload import Part, Workload
 from . import compat, devices
 from .building import attributes, find_parts
 from .learner import Learner
-
-_HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def _place(module: nn.Module, device: torch.device, channels_last: bool) -> None:
@@ -52,7 +51,11 @@ class TorchTrainer(devices.Clock):
             part: Learner(name, part, self.device, spec, strategy, alone=len(parts) == 1)
             for part, name in parts.items()
         }
-        self._half_type = _HALF_TYPES.get(spec.precision)
+        self._others = [
+            module for module in modules[len(parts) :] if type(module).forward is not nn.Module.forward
+        ]
+        self._compiles, self._graphs = False, 0
+        self._half_type = devices.HALF_TYPES.get(spec.precision)
         self._set_autocast = compat.autocast_switch(self.device.type)
         self.applied: dict[str, Any] = {
             "channels_last": workload.channels_last
@@ -100,7 +103,27 @@ class TorchTrainer(devices.Clock):
         return all([learner.stop_exchanging() for learner in self.learners.values()])  # noqa: C419
 
     def settled(self) -> bool:
-        return all(learner.settled() for learner in self.learners.values())
+        before, self._graphs = self._graphs, compat.compiled_graphs() if self._compiles else 0
+        return before == self._graphs and all(learner.settled() for learner in self.learners.values())
+
+    def read_losses(self) -> None:
+        for learner in self.learners.values():
+            learner.read_losses()
+
+    @contextlib.contextmanager
+    def compiled(self) -> Iterator[None]:
+        """Afterwards the modules are as they were, so that a step can be watched again."""
+        wrapped = {part: part.wrapped for part in self.learners}
+        for part in wrapped:
+            part.wrapped = cast(nn.Module, torch.compile(part.wrapped))
+        for module in self._others:
+            module.forward = torch.compile(module.forward)
+        self._compiles, self.applied["compiler"] = True, "torch.compile"
+        yield
+        for module in self._others:
+            del module.forward
+        for part, module in wrapped.items():
+            part.wrapped = module
 
     def open_window(self) -> None:
         for learner in self.learners.values():

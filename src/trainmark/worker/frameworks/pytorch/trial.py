@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
+import itertools
 import numbers
 import socket
 import time
+from collections.abc import Iterator
 from typing import Any, Callable
 
 import torch
@@ -16,21 +19,26 @@ from ...accuracy import Exam
 from ...data.images import Images
 from ...graphs import kept
 from ...host.machine import allowed_cpus
+from ...host.memory import peak_resident_bytes
 from ...loop import Loop, RestingFeed
 from ...peers import Alone
 from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec, as_json
 from ...strategies import horovod_ranks
 from ...strategies.horovod_ranks import HorovodPeers
-from ...window import reading_facts, take_window
+from ...window import Timed, profiled_steps, reading_facts, take_window
 from ...workload import Workload
-from . import devices
+from ...yardstick import matmul_rate
+from . import compat, devices, profiling
 from .building import build, evaluating, seed_everything
 from .exchange import describe_exchange
 from .feed import StreamedFeed, map_tensors, open_feed
+from .matmul import products
 from .peers import Group
 from .tracer import named_weights, tensors_in
 from .trainer import TorchTrainer
 from .watch import Watch
+
+_MOST_SOLO_SECONDS = 10.0
 
 
 def assemble(
@@ -45,19 +53,25 @@ def assemble(
     return workload, trainer, feed
 
 
-def watch_step(workload: Workload, trainer: TorchTrainer, batch: Any) -> Arithmetic:
-    with trainer.stepping(), Watch(workload.device) as watch:
-        items = workload.step(batch, trainer)
+def watch_steps(
+    workload: Workload, trainer: TorchTrainer, batches: Iterator[Any], steps: int = 1
+) -> Arithmetic:
+    watch, total = Watch(workload.device), 0
+    for batch in itertools.islice(batches, steps):
+        with trainer.stepping(), watch:
+            items = workload.step(batch, trainer)
+        if not isinstance(items, numbers.Integral) or isinstance(items, bool) or items <= 0:
+            raise BadInputError(
+                f"step() must return the number of items as a positive int, not {items!r:.40}"
+            )
+        total += int(items)
     trainer.synchronize()
-    if not isinstance(items, numbers.Integral) or isinstance(items, bool) or items <= 0:
-        raise BadInputError(f"step() must return the number of items as a positive int, not {items!r:.40}")
     for learner in trainer.learners.values():
         learner.release_loss_buffers()
     own = {str(workload.device): devices.identify(workload.device).id}
     by_device = {own.get(name, name): flops for name, flops in watch.by_device.items()}
-    return Arithmetic(
-        dict(watch.by_precision), by_device, devices.fp32_modes(workload.device), watch.sent_bytes
-    )
+    modes = devices.fp32_modes(workload.device)
+    return Arithmetic(dict(watch.by_precision), by_device, modes, watch.sent_bytes / steps, total)
 
 
 def _exam(workload: Workload, trainer: TorchTrainer, images: Images | None) -> Exam:
@@ -82,17 +96,11 @@ def _keep(spec: Spec, seat: Seat, trainer: TorchTrainer, batch: Any) -> None:
         kept.keep(spec, weights, [one.cpu().numpy() for one in tensors_in(batch)] if spec.network else [])
 
 
-def run_trial(
-    spec: Spec, seat: Seat, rendezvous: Rendezvous | None, listener: int | None, emit: Callable[..., None]
-) -> Any:
-    """This process's `Measurement`, or those of all as JSON if the spec says to share them."""
-    device = devices.make(spec.device, seat.device_index)
-    applied = devices.configure(device, spec.precision, seat.threads, spec.tuning)
-    torch.backends.cudnn.enabled = spec.cudnn
+def _meet(
+    spec: Spec, seat: Seat, device: torch.device, rendezvous: Rendezvous | None, listener: int | None
+) -> tuple[Group | HorovodPeers | Alone, Member, list[Member]]:
     identity = devices.identify(device)
-    me = Member(seat.process, seat.host, identity.id, socket.gethostname())
-
-    emit("phase", phase="meeting")
+    me = Member(seat.process, seat.host, identity.id, socket.gethostname(), identity.pci_address)
     peers: Group | HorovodPeers | Alone = Alone()
     if spec.uses_horovod and (spec.ranks == 1 or not rendezvous):
         peers = HorovodPeers()
@@ -101,6 +109,63 @@ def run_trial(
     members = [Member(**member) for member in peers.gather(dataclasses.asdict(me))]
     if spec.uses_horovod and isinstance(peers, Group):
         horovod_ranks.join(spec, peers, seat.process, members)
+    return peers, me, members
+
+
+def _time(
+    spec: Spec, seat: Seat, loop: Loop, trainer: TorchTrainer, exam: Exam, emit: Callable[..., None]
+) -> tuple[Timed, dict[str, Any]]:
+    """All that is done with the compiled model, if there is one. Also gives fields of the `Measurement`."""
+    compiles, facts = spec.tuning == "compiled", dict[str, Any]()
+    with trainer.compiled() if compiles else contextlib.nullcontext():
+        if compiles:
+            facts["compile_seconds"] = loop.pace(loop.period) * loop.period
+        graphs: list[int] = []
+
+        def announce(event: str, **fields: Any) -> None:
+            graphs.extend([compat.compiled_graphs()] if compiles and event == "phase" else [])
+            emit(event, **fields)
+
+        timed = take_window(loop, spec, exam, announce)
+        announce("phase", phase="checking")
+        facts.update(
+            compiled_graphs=tuple(graphs) or None,
+            parts=[learner.evidence(spec.steps is not None) for learner in trainer.learners.values()],
+            peak_device_bytes=devices.peak_memory_bytes(trainer.device),
+            peak_host_bytes=peak_resident_bytes(),
+        )
+        if spec.keeps:
+            _keep(spec, seat, trainer, next(loop.feed.batches))
+        if spec.profile and seat.process == 0:
+            facts["costliest_operators"] = profiling.record(
+                lambda: profiled_steps(loop), trainer.device, spec.profile
+            )
+        elif spec.profile:
+            profiled_steps(loop)
+    return timed, facts
+
+
+def _solo_step_seconds(workload: Workload, trainer: TorchTrainer, loop: Loop, steps: int) -> float | None:
+    """In step, every rank goes at the slowest one's pace. Only apart does it show whose that is."""
+    if not trainer.stop_exchanging() or any(
+        loop.peers.gather(watch_steps(workload, trainer, loop.feed.batches).sent_bytes)
+    ):
+        return None
+    loop.pace(1)
+    loop.peers.gather(None)
+    return loop.pace(max(2, steps))
+
+
+def run_trial(
+    spec: Spec, seat: Seat, rendezvous: Rendezvous | None, listener: int | None, emit: Callable[..., None]
+) -> Any:
+    """This process's `Measurement`, or those of all as JSON if the spec says to share them."""
+    device = devices.make(spec.device, seat.device_index)
+    applied = devices.configure(device, spec.precision, seat.threads, spec.tuning)
+    torch.backends.cudnn.enabled = spec.cudnn
+
+    emit("phase", phase="meeting")
+    peers, me, members = _meet(spec, seat, device, rendezvous, listener)
 
     emit("phase", phase="building")
     start = time.perf_counter()
@@ -108,57 +173,52 @@ def run_trial(
     build_seconds = time.perf_counter() - start
 
     emit("phase", phase="verifying")
-    arithmetic = [watch_step(workload, trainer, next(feed.batches))]
+    arithmetic = [watch_steps(workload, trainer, feed.batches)]
 
     emit("phase", phase="warming up")
     gc.freeze()  # collections during the window need not walk the model
-    streamed = feed if isinstance(feed, StreamedFeed) else None
-    is_stock = streamed is not None and spec.loader == "stock"
+    source = feed.source if isinstance(feed, StreamedFeed) else None
+    images, is_stock = (
+        source if isinstance(source, Images) else None,
+        source is not None and spec.loader == "stock",
+    )
     loop = Loop(
         workload.step, trainer, feed, peers, workload.period, workload.is_rollout, has_batch_workers=is_stock
     )
-    images = streamed.source if streamed and isinstance(streamed.source, Images) else None
-    timed = take_window(loop, spec, _exam(workload, trainer, images), emit)
-    window = timed.window
-
-    emit("phase", phase="checking")
-    parts = [learner.evidence(spec.steps is not None) for learner in trainer.learners.values()]
-    if spec.keeps:
-        _keep(spec, seat, trainer, next(feed.batches))
-    arithmetic.append(watch_step(workload, trainer, next(feed.batches)))
-    solo_step_seconds = exchange = None
+    timed, facts = _time(spec, seat, loop, trainer, _exam(workload, trainer, images), emit)
+    window, parts = timed.window, facts["parts"]
+    arithmetic.append(watch_steps(workload, trainer, feed.batches, workload.period))
+    multiplies = bool(arithmetic[-1].by_precision)
     if spec.ranks > 1 and parts and not spec.iterations:
-        more = [watch_step(workload, trainer, next(feed.batches)) for _ in range(workload.period - 1)]
-        seen_bytes = sum(step.sent_bytes for step in (arithmetic[-1], *more)) / workload.period
-        exchange = describe_exchange(spec, trainer, seen_bytes, window, parts, timed.counted_bytes)
-        # In step, every rank goes at the slowest one's pace. Only apart does it show whose that is.
-        if trainer.stop_exchanging() and not any(
-            peers.gather(watch_step(workload, trainer, next(feed.batches)).sent_bytes)
-        ):
-            loop.pace(1)
-            peers.gather(None)
-            solo_step_seconds = loop.pace(max(2, window.steps // 4))
-    elif device.type == "cuda":
-        loop.pace(window.steps // 20)  # the agent is asking the driver whether it is throttled
+        facts["exchange"] = describe_exchange(
+            spec, trainer, arithmetic[-1].sent_bytes, window, parts, timed.counted_bytes
+        )
+        if spec.tuning != "compiled":
+            steps = min(window.steps // 4, round(_MOST_SOLO_SECONDS * window.steps / window.seconds))
+            facts["solo_step_seconds"] = _solo_step_seconds(workload, trainer, loop, steps)
+    peers.gather(None)
+    if parts and multiplies and not spec.iterations:
+        facts["matmul_flops_per_second"] = matmul_rate(
+            functools.partial(products, device, spec.precision), spec
+        )
     peers.gather(None)  # nobody leaves while another still needs the group
     measurement = Measurement(
         member=me,
         members=members,
-        device_model=identity.model,
+        device_model=devices.identify(device).model,
         threads=torch.get_num_threads(),
         cpus=allowed_cpus(),
         build_seconds=build_seconds,
         window=window,
         arithmetic=arithmetic,
-        parts=parts,
-        emulated=bool(parts) and devices.support(device, spec.precision) == "emulated",
+        emulated=multiplies and devices.support(device, spec.precision) == "emulated",
         applied={**applied, **trainer.applied, "backend": "horovod" if spec.uses_horovod else peers.backend},
         details=as_json(workload.details),
-        solo_step_seconds=solo_step_seconds,
-        exchange=exchange,
         pipeline=timed.pipeline,
         kernels=devices.kernels(device.type),
         training=timed.training,
+        window_times=timed.times,
+        **facts,
         **reading_facts(images),
     )
     result = peers.gather(dataclasses.asdict(measurement)) if spec.shares_evidence else measurement

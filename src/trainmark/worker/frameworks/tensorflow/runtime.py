@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 
 from ...facts import Backend, Device
 from ...failures import classify
-from ...graphs.backend import Model, precisions_of
+from ...graphs.backend import TYPE_NAMES, Model, precisions_of, random_matrices
 from ...host import cards
 from ...host.machine import cpu_model
 from ...peers import Star
@@ -24,7 +24,7 @@ _CPU = Backend([Device(cpu_model(), "cpu")], "CPU", precisions_of(None))
 
 def _describe_gpus() -> Backend:
     details = [*map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))]
-    found = [Device(one.get("device_name", "GPU"), cards.cuda_id(n)) for n, one in enumerate(details)]
+    found = [cards.describe_gpu(one.get("device_name", "GPU"), n) for n, one in enumerate(details)]
     if tf.test.is_built_with_rocm():
         return Backend(found, "MIOpen", precisions_of(0.0))
     return Backend(found, "cuDNN", precisions_of(float(details[0].get("compute_capability", (1, 0))[0])))
@@ -65,7 +65,7 @@ class TensorflowRuntime:
         tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
         tf.config.experimental.enable_tensor_float_32_execution(spec.precision == "tf32")
         self.device, self.kernels = described.devices[seat.device_index], described.kernels
-        uses_xla = spec.framework.endswith(":xla")
+        uses_xla = spec.framework.endswith(":xla") or spec.tuning == "compiled"
         name = "/device:GPU:0" if on_gpu else "/device:CPU:0"
         self._place = Place(name, self.device.id, uses_xla, star and _join(star, on_gpu))
         self.backend = ("nccl" if on_gpu else "gRPC/Socket") if star else None
@@ -83,6 +83,21 @@ class TensorflowRuntime:
 
     def all_reduce(self, array: Any) -> Any:
         return self._sum(array)  # a function returns only when its devices have finished
+
+    def products(self, precision: str, side: int) -> Callable[[int], None]:
+        left, right = tf.unstack(tf.cast(self.place(random_matrices(side)), TYPE_NAMES[precision]))
+
+        def run(count: int) -> None:
+            for _ in range(count):
+                result = tf.matmul(left, right)
+            result[0, 0].numpy()
+
+        return run
+
+    def profile(self, steps: Callable[[], None], path: str) -> None:
+        from .profiling import record
+
+        record(steps, path)
 
     def peak_memory_bytes(self) -> int | None:
         return int(tf.config.experimental.get_memory_info("GPU:0")["peak"]) if self.is_asynchronous else None

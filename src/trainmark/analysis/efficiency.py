@@ -1,0 +1,55 @@
+"""How near a case came to its device's matmul rate, and the memory that it took."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trainmark.analysis import intervals
+from trainmark.analysis.intervals import Estimate
+from trainmark.store.records import Trial
+from trainmark.worker.protocol import Measurement
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """For one device, or on a CPU for one rank's cores."""
+
+    flops_per_item: float | None
+    flops_per_second: Estimate | None
+    matmul_flops_per_second: Estimate | None
+    share_of_matmul: Estimate | None
+    peak_memory_bytes: int | None  # of the device's tensors, or on a CPU of the process
+    peak_host_bytes: int | None
+
+
+def _flops_per_item(measurement: Measurement) -> float:
+    watched = measurement.arithmetic[-1]
+    return sum(watched.by_precision.values()) / watched.items if watched.items else 0.0
+
+
+def _flops_per_second(measurement: Measurement) -> float:
+    return _flops_per_item(measurement) * measurement.window.items / measurement.window.seconds
+
+
+def _most(values: Iterable[int | None]) -> int | None:
+    return max(filter(None, values), default=None)
+
+
+def summarise(trials: Sequence[Trial]) -> Efficiency:
+    every = [one for trial in trials for one in trial.measurements]
+    model = [statistics.fmean(map(_flops_per_second, trial.measurements)) for trial in trials]
+    limits = [[one.matmul_flops_per_second or 0.0 for one in trial.measurements] for trial in trials]
+    matmul = [*map(statistics.fmean, limits)] if all(model) and all(map(all, limits)) else []
+    host = _most(one.peak_host_bytes for one in every)
+    return Efficiency(
+        flops_per_item=statistics.median(map(_flops_per_item, every)) or None,
+        flops_per_second=intervals.median(model) if all(model) else None,
+        matmul_flops_per_second=intervals.median(matmul) if matmul else None,
+        share_of_matmul=intervals.median([own / most for own, most in zip(model, matmul, strict=True)])
+        if matmul
+        else None,
+        peak_memory_bytes=host
+        if every[0].member.device == "cpu"
+        else _most(one.peak_device_bytes for one in every),
+        peak_host_bytes=host,
+    )

@@ -1,0 +1,64 @@
+"""Finds the largest batch that fits, by trying each in fresh processes."""
+
+import dataclasses
+from collections.abc import Callable
+
+from trainmark.launch.fleet import Fleet
+from trainmark.launch.jobs import drive
+from trainmark.launch.networks import trace_networks
+from trainmark.launch.trials import RunningTrial
+from trainmark.plan.cases import Case
+from trainmark.plan.plan import Plan
+from trainmark.store.records import Setup
+
+FITS = "fits"
+_MOST_BATCH = 2**24
+_CLOSE_ENOUGH = 0.01
+
+
+def search(first: int, attempt: Callable[[int], str]) -> dict[int, str]:
+    """Doubles or halves, then bisects. An attempt gives "fits", or a status and its reason."""
+    tried = {first: attempt(first)}
+    if tried[first] != FITS and not tried[first].startswith("oom"):
+        return tried  # it is not the batch that is wrong
+    while True:
+        fitting = max((batch for batch, outcome in tried.items() if outcome == FITS), default=0)
+        failing = min((batch for batch, outcome in tried.items() if outcome != FITS), default=None)
+        if fitting >= _MOST_BATCH or (failing and failing - fitting <= max(1, _CLOSE_ENOUGH * fitting)):
+            return tried
+        batch = (fitting + failing) // 2 if failing else 2 * fitting
+        tried[batch] = attempt(batch)
+
+
+def _with_batch(case: Case, batch: int) -> Case:
+    return dataclasses.replace(case, axes=dataclasses.replace(case.axes, batch=batch))
+
+
+def with_largest_batches(fleet: Fleet, setup: Setup, plan: Plan, say: Callable[[str], None]) -> Setup:
+    """A case for which nothing fits keeps its usual batch, so that its rounds show why."""
+    timing = dataclasses.replace(setup.timing, steps=2, window_seconds=0.01, warmup_seconds=0.0)
+    brief = dataclasses.replace(setup, timing=timing)
+    plan = plan.model_copy(update={"soak": None, "profile": False, "keep_weights": False})
+
+    def fit(case: Case) -> Case:
+        nodes = fleet.nodes(fleet.workshop.cluster.home(case.axes), setup.device, plan.ranks_per_node)
+
+        def attempt(batch: int) -> str:
+            own = _with_batch(case, batch)
+            network = trace_networks(fleet, brief, plan, [(own, 1)], lambda message: None).get((own.id, 1))
+            trial = RunningTrial(own, batch, brief, plan, fleet, nodes, network, trying=True)
+            drive([trial.job] if trial.job else [], fleet.workshop.tick)
+            fleet.workshop.tick()  # a failure that a signal caused must not count
+            ending = trial.finish(leg=0)[0]
+            # So few steps need not pass verification.
+            outcome = FITS if ending.status in ("ok", "invalid") else f"{ending.status}: {ending.reason}"
+            say(f"{case.id} at batch {batch}: {outcome}")
+            return outcome
+
+        tried = search(case.axes.batch, attempt)
+        largest = max((batch for batch, outcome in tried.items() if outcome == FITS), default=case.axes.batch)
+        return dataclasses.replace(_with_batch(case, largest), tried_batches=tried)
+
+    return dataclasses.replace(
+        setup, cases=[fit(case) if case.axes.largest_batch else case for case in setup.cases]
+    )

@@ -1,0 +1,126 @@
+"""The sections of a report on how hard the hardware worked."""
+
+import os
+
+from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.report import Report
+from trainmark.analysis.results import CaseResult
+from trainmark.present.document import Document, Items, Table, duration, number, section, span
+
+HARDWARE_COLUMNS = [
+    "flops_per_second",
+    "share_of_matmul",
+    "peak_memory_bytes",
+    "device_joules_per_item",
+    "cpu_joules_per_item",
+]
+_MOST_DEVICE_ROWS, _MOST_OPERATORS = 64, 5
+
+
+def _value(estimate: Estimate | None) -> float | None:
+    return estimate.value if estimate else None
+
+
+def _scaled(value: float | None, unit: float) -> str:
+    return number(None if value is None else value / unit)
+
+
+def _shown(value: float | None, pattern: str) -> str:
+    return "-" if value is None else format(value, pattern)
+
+
+def hardware_cells(case: CaseResult) -> list[float | None]:
+    own, seen = case.efficiency, case.telemetry
+    return [
+        *(
+            [_value(own.flops_per_second), _value(own.share_of_matmul), own.peak_memory_bytes]
+            if own
+            else [None] * 3
+        ),
+        *([_value(seen.device_joules_per_item), _value(seen.cpu_joules_per_item)] if seen else [None] * 2),
+    ]
+
+
+def _without_empty_columns(header: list[str], rows: list[list[str]]) -> Table:
+    kept = [n for n in range(len(header)) if any(row[n] != "-" for row in rows)]
+    return Table([header[n] for n in kept], [[row[n] for n in kept] for row in rows if len(kept) > 1])
+
+
+def efficiency_table(report: Report) -> Table:
+    rows = []
+    for case in report.cases:
+        if own := case.efficiency:
+            flops, share, memory, *joules = hardware_cells(case)
+            cores = (
+                (case.telemetry.trial_cores, case.telemetry.other_cores) if case.telemetry else (None, None)
+            )
+            rows.append(
+                [
+                    *(case.id, _scaled(flops, 1e9), _scaled(_value(own.matmul_flops_per_second), 1e9)),
+                    *(_shown(share, ".0%"), _scaled(memory, 2**30)),
+                    *(_shown(one, ".2f") for one in cores),
+                    *map(number, joules),
+                ]
+            )
+    header = ["case", ">GFLOP/s", ">matmul's", ">share", ">peak GB", ">cores used", ">by others"]
+    return _without_empty_columns([*header, ">device J/item", ">CPU J/item"], rows)
+
+
+def devices_table(report: Report) -> Table:
+    """The hottest, where there are too many to list."""
+    seen = [(case.id, one) for case in report.cases if case.telemetry for one in case.telemetry.devices]
+    if len(seen) > _MOST_DEVICE_ROWS:
+        seen = sorted(seen, key=lambda pair: -(pair[1].celsius or 0))[:_MOST_DEVICE_ROWS]
+    rows = [
+        [
+            *(name, one.host, one.device, _shown(one.use, ".0%"), _scaled(one.memory_bytes, 2**30)),
+            *(_shown(figure, ".0f") for figure in (one.celsius, one.megahertz, one.watts)),
+            "-" if one.throttled is None else ", ".join(one.throttled) or "no",
+        ]
+        for name, one in seen
+    ]
+    return Table(["case", "host", "device", ">use", ">GB", ">C", ">MHz", ">W", "throttled"], rows)
+
+
+def soak_table(report: Report) -> Table:
+    rows = [
+        [
+            *(case.id, duration(own.seconds), number(own.first_rate.value), number(own.last_rate.value)),
+            *(number(own.ratio.value), span(own.ratio.low, own.ratio.high), own.verdict),
+        ]
+        for case in report.cases
+        if (own := case.soak)
+    ]
+    return Table(["case", "for", ">at first", ">at last", ">ratio", "95% interval", "the rate"], rows)
+
+
+def _largest_batch(case: CaseResult) -> str:
+    above = [(batch, why) for batch, why in case.tried_batches.items() if batch > case.axes.batch]
+    if case.tried_batches.get(case.axes.batch) != "fits":
+        return f"{case.id}: no batch was found to fit."
+    return f"{case.id}: {case.axes.batch} fits" + (
+        "; {} gave {}.".format(*min(above)) if above else ", the most that is tried."
+    )
+
+
+def _profiles(report: Report) -> list[str]:
+    lines = []
+    for case in report.cases:
+        if own := case.profile:
+            costliest = [f"{name} {share:.0%}" for name, share in own.costliest_operators.items()][
+                :_MOST_OPERATORS
+            ]
+            lines.append(f"{os.path.join(report.run, case.job or '', own.trace)} {', '.join(costliest)}")
+    return lines
+
+
+def hardware_sections(report: Report) -> Document:
+    return [
+        *section("Use of the hardware, for each rank", efficiency_table(report)),
+        *section("Accelerators during the timed windows", devices_table(report)),
+        *section("Soak", soak_table(report)),
+        *section(
+            "Largest batches", Items([_largest_batch(case) for case in report.cases if case.tried_batches])
+        ),
+        *section("Traces for Perfetto", Items(_profiles(report))),
+    ]

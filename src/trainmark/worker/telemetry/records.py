@@ -1,0 +1,67 @@
+"""Readings, and what they come to over a window. Whatever could not be read is None."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Of one accelerator."""
+
+    names: list[str]  # its id and its PCI address, as far as they are known
+    use: float | None = None  # the share of the time in which a kernel ran
+    memory_bytes: float | None = None
+    celsius: float | None = None
+    megahertz: float | None = None
+    watts: float | None = None
+    joules: float | None = None  # since some time in the past
+    throttled: list[str] | None = None
+    processes: int | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The counters are since some time in the past."""
+
+    time: float
+    devices: list[Reading]
+    busy_seconds: float | None  # of the job's cores, whoever used them
+    trial_seconds: float | None
+    sampler_seconds: float
+    cpu_joules: float | None
+
+
+@dataclass(frozen=True)
+class Point:
+    seconds: float  # into the window
+    use: float | None
+    celsius: float | None
+    megahertz: float | None
+    watts: float | None
+
+
+@dataclass(frozen=True)
+class DeviceTelemetry:
+    """Means, but for the most memory and the highest temperature."""
+
+    use: float | None
+    memory_bytes: float | None
+    celsius: float | None
+    megahertz: float | None
+    watts: float | None
+    throttled: list[str] | None
+    processes: int | None
+    curve: list[Point] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """Of one host, over the timed window."""
+
+    samples: int
+    trial_cores: float | None
+    other_cores: float | None
+    sampler_cores: float
+    cpu_watts: float | None  # of whole packages, whoever else uses them
+    devices: dict[str, DeviceTelemetry]  # those of the trial, by id

@@ -1,0 +1,91 @@
+"""Probes of a machine's limits. Each checks its own answer once, since it has no loss to show."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..frameworks.pytorch.matmul import Product
+from ..link import all_reduce_bytes
+from ..protocol import MEGABYTE, UnsupportedError
+from ..workload import Trainer, Workload
+
+_NUMBER_BYTES = 4
+
+
+class Probe(Workload):
+    trains = False
+
+    def confirm(self, found: Tensor, wanted: Tensor | float, tolerance: float = 0.0) -> None:
+        error = (found.cpu().double() - wanted).abs().max()
+        if not error <= tolerance:
+            raise ArithmeticError(f"{self.name} gave a wrong answer, off by {float(error):.3g}")
+
+
+class Matmul(Probe):
+    """The batch is the side of the matrices."""
+
+    def build(self) -> None:
+        self.product = Product(self.batch, self.device, self._spec.precision)
+        left, right = self.product.left[:4].cpu().double(), self.product.right[:, :4].cpu().double()
+        self.confirm(self.product()[:4, :4], left @ right, 0.05 * self.batch**0.5)
+
+    def step(self, batch: None, trainer: Trainer) -> int:
+        self.product()
+        return self.product.flops
+
+
+class MemoryBandwidth(Probe):
+    """STREAM's triad. The batch is the megabytes of each of its three arrays."""
+
+    def build(self) -> None:
+        count = self.batch * MEGABYTE // _NUMBER_BYTES
+        self.result, self.first, self.second = (
+            torch.full((count,), n, device=self.device) for n in (0.0, 1.0, 2.0)
+        )
+        self._triad()
+        self.confirm(torch.stack(self.result.aminmax()), 7.0)
+
+    def _triad(self) -> None:
+        torch.add(self.first, self.second, alpha=3, out=self.result)
+
+    def step(self, batch: None, trainer: Trainer) -> int:
+        self._triad()
+        return 3 * self.batch * MEGABYTE
+
+
+class Transfer(Probe):
+    """The batch is the megabytes of a copy from pinned memory."""
+
+    def build(self) -> None:
+        if self.device.type not in ("cuda", "xpu"):
+            raise UnsupportedError(
+                f"transfer needs a device with its own memory, and {self.device.type} has none"
+            )
+        source = torch.ones(self.batch * MEGABYTE // _NUMBER_BYTES).pin_memory()
+        self.ends = source.to(self.device), source  # a tensor that is an attribute itself would be moved
+        self.confirm(torch.stack(self.ends[0].aminmax()), 1.0)
+
+    def step(self, batch: None, trainer: Trainer) -> int:
+        self.ends[0].copy_(self.ends[1], non_blocking=True)
+        return self.batch * MEGABYTE
+
+
+class AllReduce(Probe):
+    """The batch is the kilobytes of a message. The ranks' items add up to what one of them sends."""
+
+    def build(self) -> None:
+        ranks = self._spec.ranks
+        if ranks == 1:
+            raise UnsupportedError("allreduce needs at least two ranks")
+        self.message = torch.ones(self.batch * 1024 // _NUMBER_BYTES, device=self.device)
+        dist.all_reduce(self.message)
+        self.confirm(torch.stack(self.message.aminmax()), ranks)
+        self.message.zero_()  # so that the sums stay finite
+        sent = round(all_reduce_bytes(self.batch * 1024, ranks))
+        self.share = len(range(self._seat.process, sent, ranks))
+
+    def step(self, batch: None, trainer: Trainer) -> int:
+        dist.all_reduce(self.message)
+        return self.share
