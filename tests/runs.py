@@ -19,6 +19,7 @@ from trainmark.worker.protocol import (
     Measurement,
     Member,
     PartEvidence,
+    Roster,
     Source,
     Window,
 )
@@ -89,15 +90,20 @@ def plan_setup(machine=None, **options):
     return make_setup(plan, load_suite(plan.suite), Answers(plan, machine or platform()))
 
 
-def measurements(case, rates, device="cpu"):
+def measurements(case, rates, device="cpu", hosts=("n1",)):
     """One for each process, at these rates."""
-    host = case.axes.host or "n1"
-    members = [Member(n, host, "cpu" if device == "cpu" else f"GPU-{n}", host) for n in range(case.processes)]
+    hosts = [case.axes.host] if case.axes.host else hosts
+    each = -(-case.processes // len(hosts))
+    members = [
+        Member(n, hosts[n // each], "cpu" if device == "cpu" else f"GPU-{n % each}", hosts[n // each])
+        for n in range(case.processes)
+    ]
     arithmetic = [Arithmetic({case.axes.precision: 100}, {member.device: 100}, {}) for member in members]
+    roster = Roster.of(members)
     part = PartEvidence("model", 10, 10, 0, 0, 2.0, 1.0, True, True, "sum")
     return [
         Measurement(
-            member, members, "Chip", 2, [0, 1], 0.1,
+            member, roster, "Chip", 2, [0, 1], 0.1,
             Window(10, 10**5, 10**5 / rate, 0.0, 0.0, 2, 0.1),
             [arithmetic[member.process]] * 2,
             [part], False, {}, {},
@@ -112,7 +118,7 @@ def write_run(path, outcome, machine=None, leg=lambda case, number: 1, loads=Non
     folder = RunFolder.create(path, plan, load_suite(plan.suite))
     setup = plan_setup(machine, **options)
     folder.write_manifest(dataclasses.replace(folder.manifest(), setup=setup))
-    survey = Survey()
+    survey, hosts = Survey(), [host.name for host in plan.hosts] or ["n1"]
     for (stack, host), one in Answers(plan, machine or platform()).usable.items():
         survey.platforms.setdefault(stack, {})[host] = one
     folder.add(1, survey)
@@ -125,7 +131,8 @@ def write_run(path, outcome, machine=None, leg=lambda case, number: 1, loads=Non
             status, reason = (result, "it broke") if isinstance(result, str) else ("ok", None)
             if status == "ok":
                 rates = result if isinstance(result, list) else [result / case.axes.ranks] * case.processes
-                for process, one in enumerate(measurements(case, rates, setup.device)):
+                for process, one in enumerate(measurements(case, rates, setup.device, hosts)):
                     trial.add_event(process, {"event": "result", "value": dataclasses.asdict(one)})
-            trial.end(Ending(status, reason, leg(case, number), "2026-01-01T00:00:00", 1.0, loads or {}))
+            seen = loads(case) if callable(loads) else loads or {}
+            trial.end(Ending(status, reason, leg(case, number), "2026-01-01T00:00:00", 1.0, seen))
     return folder

@@ -64,6 +64,6 @@ def make_group_report(path: str, group: Group, runs: Sequence[Run]) -> Report:
         comparisons=compare_cases(cases, results, parities),
         parity=parities,
         scaling=find_scaling(cases, results),
-        findings=[one for index, one in enumerate(findings) if one not in findings[:index]],
+        findings=list({(one.message, *one.cases): one for one in findings}.values()),
         legs=[leg for report in reports for leg in report.legs],
     )

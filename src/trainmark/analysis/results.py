@@ -16,6 +16,7 @@ from trainmark.analysis.soak import Soak
 from trainmark.analysis.usage import Usage
 from trainmark.analysis.verification import verify
 from trainmark.plan.cases import Axes, Case
+from trainmark.plan.commands import command_for
 from trainmark.plan.plan import Plan
 from trainmark.store.records import Trial
 from trainmark.store.trials import TRACE_FILE
@@ -72,6 +73,8 @@ class CaseResult:
     soak: Soak | None = None
     profile: Profile | None = None
     tried_batches: dict[int, str] = field(default_factory=dict)
+    ran_in: str = ""  # the stack, which for the default one can be a framework's own
+    command: str = ""  # that runs it again
     evidence: dict[str, Any] = field(default_factory=dict)
     rounds: list[RoundResult] = field(default_factory=list)
     log: str | None = None  # the folder of the first trial that went wrong
@@ -174,6 +177,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan) -> C
         axes=case.axes,
         unit=f"{case.definition.unit}/s",
         tags=case.tags,
+        ran_in=(shown and shown.ending.stack) or case.axes.stack,
+        command=command_for(case, plan, device),
         tried_batches=case.tried_batches,
         **fields,
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainmark.plan.cases import Case
 from trainmark.plan.frameworks import TORCH
-from trainmark.worker.protocol import Measurement
+from trainmark.worker.protocol import Measurement, Roster
 
 LEAST_PRECISION_SHARE = 0.9
 LEAST_DEVICE_SHARE = 0.99
@@ -99,10 +99,10 @@ def _trained(measurements: Measurements) -> Check:
 def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
     members, failures = [one.member for one in measurements], []
     expected = list(range(case.processes))
-    if [member.process for member in members] != expected or any(
-        one.members != members for one in measurements
-    ):
-        seen = min(len(one.members) for one in measurements)
+    if [member.process for member in members] != expected or {one.roster for one in measurements} != {
+        Roster.of(members)
+    }:
+        seen = min(one.roster.count for one in measurements)
         failures.append(
             f"a collective showed {seen} ranks where {case.processes} distinct ones were expected"
         )

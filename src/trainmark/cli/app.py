@@ -20,6 +20,7 @@ from trainmark.cli import (
     reference,
     report,
     run,
+    serve,
     status,
     submit,
     synthetic,
@@ -45,6 +46,7 @@ app.command("history")(history.history)
 app.command("pack")(pack.pack)
 app.command("parity")(parity.parity)
 app.command("inspect")(inspection.inspect)
+app.command("serve")(serve.serve)
 app.add_typer(data.app, name="data")
 
 

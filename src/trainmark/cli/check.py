@@ -7,6 +7,7 @@ import typer
 
 from trainmark.cli.options import Junit
 from trainmark.cli.output import NOT_OK, Format, deliver
+from trainmark.cli.report import render_report
 from trainmark.errors import UserError
 
 if TYPE_CHECKING:
@@ -55,16 +56,19 @@ def conclude(
 ) -> bool:
     """Prints a run's report, and its check if there are references. Returns whether all passed."""
     from trainmark.present.checks import VERDICT
+    from trainmark.present.html.run import checked_page
     from trainmark.present.report import REPORT
 
     if references is None:
-        deliver(REPORT.render(report, format_name))
+        deliver(render_report(report, format_name))
         return report.passed
     verdict = _judge(Path(report.run), references, junit)
     if format_name == "json":
         deliver(
             json.dumps({**dataclasses.asdict(report), "check": dataclasses.asdict(verdict)}, indent=2) + "\n"
         )
+    elif format_name == "html":
+        deliver(REPORT.render(report, format_name, lambda _: checked_page(report, verdict)))
     else:
         before = "" if format_name == "csv" else REPORT.render(report, format_name) + "\n"
         deliver(before + VERDICT.render(verdict, format_name))

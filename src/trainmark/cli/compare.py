@@ -33,6 +33,7 @@ def compare(
     from trainmark.analysis.weights import reweigh
     from trainmark.plan.suite import load_suite
     from trainmark.present.comparison import COMPARISON
+    from trainmark.present.html.between import comparison_page
     from trainmark.present.tender import TENDER
     from trainmark.store.archive import read_run
 
@@ -46,7 +47,7 @@ def compare(
     comparison = compare_runs(first, second)  # it refuses unlike runs, which new weights must not hide
     if suite:
         comparison = compare_runs(reweigh(first, load_suite(suite)), reweigh(second, load_suite(suite)))
-    deliver(COMPARISON.render(comparison, format_name), output)
+    deliver(COMPARISON.render(comparison, format_name, comparison_page), output)
 
 
 def _rank(

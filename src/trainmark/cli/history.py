@@ -19,6 +19,7 @@ def history(
     """Show each case over time, with its steps and alarms."""
     from trainmark.analysis.history import make_history
     from trainmark.present.history import HISTORY
+    from trainmark.present.html.between import history_page
     from trainmark.store.folder import find_runs
 
     skipped: list[str] = []
@@ -35,4 +36,4 @@ def history(
         raise UserError(
             f"{folder} holds no run with results. {' '.join(skipped[:1]) or 'Give a folder of runs.'}"
         )
-    deliver(HISTORY.render(found, format_name), output)
+    deliver(HISTORY.render(found, format_name, history_page), output)

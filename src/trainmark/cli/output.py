@@ -10,7 +10,7 @@ import typer
 from trainmark.errors import UserError, suggest
 
 NOT_OK, BAD_INPUT, STOPPED = 1, 2, 3
-_FORMATS = ("text", "json", "csv", "md")
+_FORMATS = ("text", "json", "csv", "md", "html")
 
 
 def _check_format(name: str) -> str:
@@ -28,9 +28,10 @@ Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, n
 
 def deliver(text: str, output: Path | None = None) -> None:
     if output is None:
-        encoding = sys.stdout.encoding or "utf-8"
+        is_page = text.startswith("<!doctype html>")  # which says that it is UTF-8
+        encoding = "utf-8" if is_page else sys.stdout.encoding or "utf-8"
         try:
-            sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            sys.stdout.buffer.write(text.encode(encoding, "backslashreplace"))
             sys.stdout.flush()
         except OSError as error:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at its exit

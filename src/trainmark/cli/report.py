@@ -1,3 +1,5 @@
+import contextlib
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +28,32 @@ def read_report(path: Path, suite: str | None = None) -> "Report":
     )
 
 
+def render_report(found: "Report", format_name: str) -> str:
+    from trainmark.present.html.run import page_of
+    from trainmark.present.report import REPORT
+    from trainmark.store.archive import opened
+
+    path = Path(found.run)
+    if format_name == "html" and path.is_file():
+        with opened(path) as folder:
+            return REPORT.render(found, format_name, lambda _: page_of(found, folder.path))
+    return REPORT.render(found, format_name, lambda _: page_of(found, path))
+
+
+def save_page(found: "Report") -> str:
+    """Leaves the page in the run's folder, and says so. Its results do not depend on that."""
+    target = Path(found.run, "report.html")
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_text(render_report(found, "html"), encoding="utf-8")
+        draft.replace(target)
+    except Exception as error:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        return f"{target} could not be written ({error}). Try `trainmark report --format html`."
+    return f"The report is in {target}"
+
+
 def report(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not, or an archive.")],
     suite: Weights = None,
@@ -33,6 +61,4 @@ def report(
     output: Output = None,
 ) -> None:
     """Show the results of a run."""
-    from trainmark.present.report import REPORT
-
-    deliver(REPORT.render(read_report(run, suite), format_name), output)
+    deliver(render_report(read_report(run, suite), format_name), output)

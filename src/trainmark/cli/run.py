@@ -9,6 +9,7 @@ from trainmark.cli import options as shared
 from trainmark.cli.check import conclude, load_early
 from trainmark.cli.options import PLAN, WHERE, given, takes
 from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
+from trainmark.cli.report import save_page
 from trainmark.errors import UserError
 
 
@@ -73,6 +74,7 @@ def run(
                 folder.discard()
             raise
     report = make_report(folder.read())
+    progress.say(save_page(report))
     with contextlib.suppress(*([UserError] if stopped else [])):  # the terminal may be what went
         passed = conclude(report, references, junit, format_name)
     if not report.complete:

@@ -9,6 +9,7 @@ import typer
 
 from trainmark.cli.options import PLAN, WHERE, given, one, switch, takes
 from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
+from trainmark.cli.report import render_report, save_page
 from trainmark.errors import UserError
 
 _OWN = {
@@ -47,7 +48,6 @@ def synthetic(
     from trainmark.plan.request import synthetic_plan
     from trainmark.plan.suite import load_suite
     from trainmark.present.progress import QuietProgress
-    from trainmark.present.report import REPORT
     from trainmark.present.synthetic import synthetic_lines
     from trainmark.store.folder import RunFolder
 
@@ -80,6 +80,8 @@ def synthetic(
             raise
         run = folder.read()
         report = make_report(run)
+        if out and speaks:
+            save_page(report)
         [result] = report.cases
         if result.status != "ok":
             said = last_line(folder.path / str(result.log) / f"rank{guest.rank if guest else 0}.log")
@@ -89,7 +91,7 @@ def synthetic(
                 print(f"Its log ends: {said}" if said else "Keep its log with --out.", file=sys.stderr)
     setup = run.manifest.setup
     if speaks and format_name != "text":
-        deliver(REPORT.render(report, format_name))
+        deliver(render_report(report, format_name))
     elif speaks and setup and result.status == "ok":
         deliver(synthetic_lines(setup.cases[0], setup.device, run.trials[result.id][0].measurements))
         for finding in report.findings:

@@ -66,9 +66,12 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
     ):
         return
     deadline = cluster.deadline()
-    progress.say(
-        "Looking at the machine" if len(cluster.hosts) == 1 else f"Looking at {len(cluster.hosts)} hosts"
-    )
+
+    def say(message: str) -> None:
+        workshop.live.update(doing=message)
+        progress.say(message)
+
+    say("Looking at the machine" if len(cluster.hosts) == 1 else f"Looking at {len(cluster.hosts)} hosts")
     fleet = Fleet(workshop)
     if setup:
         sources = planning.check_resumable(run, setup, fleet, attempt.hosts if attempt else ())
@@ -77,15 +80,15 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
         sources = setup.sources
     fleet.share(sources)
     if any(case.source == GENERATED for case in setup.cases):
-        progress.say("Making images, unless they are cached")
+        say("Making images, unless they are cached")
         fleet.generate(setup.size)
     if not manifest.plan.each_host:
         fleet.check_shared()
     if manifest.setup is None:
-        setup = with_largest_batches(fleet, setup, manifest.plan, progress.say)
+        setup = with_largest_batches(fleet, setup, manifest.plan, say)
     again = {first.case for first in attempt.cases} if attempt else set()
     rounds = Rounds(_without(run, again), setup, cluster.names)
-    networks = trace_networks(fleet, setup, manifest.plan, rounds.trials_left, progress.say)
+    networks = trace_networks(fleet, setup, manifest.plan, rounds.trials_left, say)
     folder.add(number, fleet.survey())
     if manifest.setup is None:
         folder.write_manifest(dataclasses.replace(manifest, setup=setup))
@@ -93,12 +96,12 @@ def _work(folder: RunFolder, workshop: Workshop, leg: OpenLeg, retry: bool, prog
     if attempt:
         folder.set_aside(attempt)
     if unchecked:
-        progress.say("Checking each device's arithmetic, and the links between hosts")
+        say("Checking each device's arithmetic, and the links between hosts")
         folder.add(number, check_hosts(fleet, setup, manifest.plan.seed))
     unproven = [case for case in _unproven(run, setup) if case.id not in untraced(networks)]
-    if parities := check_parity(fleet, setup, manifest.plan, unproven, progress.say):
+    if parities := check_parity(fleet, setup, manifest.plan, unproven, say):
         folder.add(number, Parities(parities))
-    progress.say(
+    say(
         f"{len(rounds.trials_left)} trials at size {setup.size} on {setup.device_model} ({setup.device}), "
         f"saved in {folder.path}"
     )

@@ -65,6 +65,7 @@ class Job:
         self.agents = list(dict.fromkeys(process.agent for process in processes))
         self.failure: Failure | None = None
         self.loads: dict[str, Load] = {}
+        self.on_use: Callable[[dict[str, Any]], None] = lambda fields: None  # of the first host
         self.done = False
         self.seconds = 0.0
         self._started = time.monotonic()
@@ -135,6 +136,8 @@ class Job:
         elif event == "listening" and self._stage == "listening":
             self._on_listening(message["port"])
             self._start(message["port"])
+        elif event == "use" and agent is self.agents[0]:
+            self.on_use(message["use"])
         elif event == "idle":
             self._busy.discard(agent)
             self.loads[agent.host] = Load(**message["load"])

@@ -12,7 +12,9 @@ from trainmark.launch.signals import StoppedError
 from trainmark.launch.trials import RunningTrial
 from trainmark.plan import order
 from trainmark.plan.cases import Case
+from trainmark.store.live import Use
 from trainmark.store.records import Ending, Run, Setup
+from trainmark.store.trials import TrialFolder
 
 # A scheduler signals every process of a job, and the trial may die a moment before the driver hears.
 _SIGNAL_SECONDS = 0.3
@@ -89,6 +91,8 @@ class Rounds:
             progress.end(trial.case, ending, rate)
 
         trials = {trial.job: trial for trial in running if trial.job}
+        for job in list(trials)[:1]:
+            job.on_use = lambda fields: fleet.workshop.live.add_use(Use(**fields))
         drive(list(trials), fleet.workshop.tick, on_success=lambda job: finish(trials[job]))
         if any(job.failure for job in trials):
             time.sleep(_SIGNAL_SECONDS)
@@ -114,7 +118,15 @@ class Rounds:
             label = (
                 together[0].id if len(together) == 1 else f"{together[0].workload} on {len(together)} hosts"
             )
-            progress.begin(label, number, self._done, self._done + len(self.trials_left), seconds_left)
+            total, workshop = self._done + len(self.trials_left), fleet.workshop
+            progress.begin(label, number, self._done, total, seconds_left)
+            workshop.live.update(
+                doing=f"round {number} of {label}",
+                trial=TrialFolder(workshop.folder, together[0], number).relative,
+                done=self._done,
+                total=total,
+                finish_at=time.time() + seconds_left,
+            )
             self._run_together(number, together, fleet, leg, progress)
             del self._queue[0]
             if dropped := {case.id for case in together if self._is_dropped(case)}:

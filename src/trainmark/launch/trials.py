@@ -88,6 +88,7 @@ class RunningTrial:
         self._refusal: Failure | None = None
         self.job: Job | None = None
         stack, framework = fleet.workshop.cluster.home(case.axes), case.axes.framework
+        self._stack = stack
 
         def spec_on(host: str) -> Spec:
             data = fleet.sources[stack, host].get(case.source) if case.source else None
@@ -151,6 +152,7 @@ class RunningTrial:
             seconds=job.seconds if job else 0.0,
             loads=job.loads if job else {},
             transports=transports,
+            stack=self._stack,
         )
         self._folder.end(ending)
         return ending, rate

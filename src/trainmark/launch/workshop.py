@@ -21,6 +21,7 @@ from trainmark.plan.cases import slug
 from trainmark.plan.site import DEFAULT_STACK, Stack
 from trainmark.store import records
 from trainmark.store.folder import copy_worker
+from trainmark.store.live import LiveFile
 
 T = TypeVar("T")
 Place = tuple[str, str]  # a stack and a host
@@ -58,6 +59,7 @@ class Workshop:
         self.folder, self.cluster, self._tick = folder, cluster, tick
         self.paths = stacks.Paths(folder, cache_folder(cluster.site.cache, folder / "cache"), inputs)
         self.scratch = folder / "scratch"  # for what all hosts must see, and no later start needs
+        self.live = LiveFile(folder)
         self._token = folder / "logs" / f".{uuid.uuid4().hex}"
         self._token.touch()
         self.agents = {
@@ -117,6 +119,7 @@ class Workshop:
 
     def close(self) -> None:
         close_all(list(self._all_agents.values()))
+        self.live.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._token.unlink()

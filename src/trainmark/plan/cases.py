@@ -45,6 +45,7 @@ class Case:
     tags: list[str] = field(default_factory=list)
     varied: dict[str, Value] = field(default_factory=dict)  # its place among its workload's cases
     widest: int = 1  # the most processes among the cases that it is compared with
+    share_of_host: int = 1  # the ranks among which its first host's cores are divided
     on_one_host: bool = False
     modified: list[str] = field(default_factory=list)  # the axes on which it departs from the suite
     source: str | None = None  # the name of the data set that it opens

@@ -181,6 +181,7 @@ class _Block:
             tags=one.entry.tags,
             varied=varied,
             widest=self._widest,
+            share_of_host=min(self._widest, self._nodes[0].slots),
             on_one_host=self._on_one_host,
             modified=[axis for axis, departs in departures.items() if departs],
             source=self._opened[axes.data],

@@ -16,7 +16,7 @@ def _score(host: HostVerdict) -> str:
     return f"{number(host.partial_score.value)} (partial)" if host.partial_score else "-"
 
 
-def _hosts(fleet: FleetVerdict) -> Table:
+def hosts_table(fleet: FleetVerdict) -> Table:
     rows = [
         [
             *(host.name, host.status, _score(host)),
@@ -28,7 +28,7 @@ def _hosts(fleet: FleetVerdict) -> Table:
     return Table(["host", "status", ">score", ">worst case over the median", ">link, MB/s"], rows)
 
 
-def _cases(report: Report) -> Table:
+def cases_table(report: Report) -> Table:
     grouped: dict[str, list[CaseResult]] = {}
     for case in report.cases:
         grouped.setdefault(case.id.partition("-host.")[0], []).append(case)
@@ -40,13 +40,17 @@ def _cases(report: Report) -> Table:
     return Table(["case", ">hosts ok", ">slowest", ">median", ">fastest", "unit"], rows)
 
 
-def fleet_sections(report: Report, fleet: FleetVerdict) -> Document:
-    bad = [host for host in fleet.hosts if host.faults]
+def fault_lines(fleet: FleetVerdict) -> list[str]:
     faults = []
-    for host in bad:
+    for host in (host for host in fleet.hosts if host.faults):
         more = len(host.faults) - _MOST_FAULTS_SHOWN
         texts = [text.removeprefix(f"{host.name}: ") for text in host.faults[:_MOST_FAULTS_SHOWN]]
         faults.append(f"{host.name}: {'; '.join(texts)}" + (f"; and {more} more" if more > 0 else ""))
+    return faults
+
+
+def fleet_sections(report: Report, fleet: FleetVerdict) -> Document:
+    bad = [host for host in fleet.hosts if host.faults]
     again = [
         f"{name} was tested again. At first: {'; '.join(first[:_MOST_FAULTS_SHOWN])}"
         for attempt in report.earlier_attempts
@@ -55,8 +59,8 @@ def fleet_sections(report: Report, fleet: FleetVerdict) -> Document:
     total = count(len(fleet.hosts), "host")
     return [
         f"Bad hosts ({len(bad)} of {total}): {fleet.bad_hosts}" if bad else f"No fault was found in {total}.",
-        *section("Faults", Items(faults)),
-        *section("Hosts", _hosts(fleet)),
-        *section("Cases", _cases(report)),
+        *section("Faults", Items(fault_lines(fleet))),
+        *section("Hosts", hosts_table(fleet)),
+        *section("Cases", cases_table(report)),
         *section("Earlier attempts", Items(again)),
     ]

@@ -46,8 +46,8 @@ def plain(value: object) -> str:
 
 def number(value: float | None) -> str:
     """Four significant digits, and never an exponent."""
-    if value is None:
-        return "-"
+    if value is None or not math.isfinite(value):
+        return "-" if value is None else str(value)
     return f"{value:,.{max(0, 3 - math.floor(math.log10(abs(value)))) if value else 0}f}"
 
 

@@ -5,9 +5,12 @@ import dataclasses
 import io
 import json
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from trainmark.present.document import Document, Table, as_markdown, as_text, plain
+
+if TYPE_CHECKING:
+    from trainmark.present.html.blocks import Page
 
 T = TypeVar("T")
 
@@ -38,9 +41,15 @@ class View(Generic[T]):
     document: Callable[[T], Document]
     sheet: Callable[[T], Table]
 
-    def render(self, record: T, format_name: str) -> str:
+    def render(self, record: T, format_name: str, page: "Callable[[T], Page] | None" = None) -> str:
+        """With no page of its own, its HTML is its text."""
         if format_name == "json":
             return as_json(record)
+        if format_name == "html":
+            from trainmark.present.html.blocks import Page
+            from trainmark.present.html.render import render_page
+
+            return render_page(page(record) if page else Page("trainmark", parts=self.document(record)))
         if format_name == "csv":
             return as_csv(self.sheet(record))
         return (as_markdown if format_name == "md" else as_text)(self.document(record))

@@ -103,6 +103,10 @@ def _largest_batch(case: CaseResult) -> str:
     )
 
 
+def largest_batches(report: Report) -> list[str]:
+    return [_largest_batch(case) for case in report.cases if case.tried_batches]
+
+
 def _profiles(report: Report) -> list[str]:
     lines = []
     for case in report.cases:
@@ -119,8 +123,6 @@ def hardware_sections(report: Report) -> Document:
         *section("Use of the hardware, for each rank", efficiency_table(report)),
         *section("Accelerators during the timed windows", devices_table(report)),
         *section("Soak", soak_table(report)),
-        *section(
-            "Largest batches", Items([_largest_batch(case) for case in report.cases if case.tried_batches])
-        ),
+        *section("Largest batches", Items(largest_batches(report))),
         *section("Traces for Perfetto", Items(_profiles(report))),
     ]

@@ -22,6 +22,7 @@ from trainmark.present.parity import parity_sections
 from trainmark.present.pipeline import input_sections
 from trainmark.present.scaling import scaling_sections
 
+INCOMPLETE = "This run is not complete. Each case stands on the rounds that it has."
 _AXES = [field.name for field in dataclasses.fields(Axes)]
 
 
@@ -34,7 +35,7 @@ def _place(entry: ScoreEntry) -> str:
     return ", ".join(f"{axis} {value}" for axis, value in entry.axes.items())
 
 
-def _score_sentence(entry: ScoreEntry) -> str:
+def score_sentence(entry: ScoreEntry) -> str:
     place = f" ({_place(entry)})" if entry.axes else ""
     modified = (
         f" It is modified: the suite's {' and '.join(entry.modified)} were overridden."
@@ -55,25 +56,29 @@ def _device(report: Report) -> str:
     return ", ".join([str(report.device), *filter(None, kernels)])
 
 
-def _summary(report: Report) -> Document:
-    if report.platform is None:
-        return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
+def about(report: Report) -> str:
     releases = dict.fromkeys(
         f"{FRAMEWORKS[name].title} {one.versions[name]}"
         for name in dict.fromkeys(family(case.axes.framework) for case in report.cases)
         for one in report.stacks
         if one.versions.get(name)
     )
-    lines: Document = [
+    return (
         f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
         f"{count(report.rounds or 0, 'round')} on {report.device_model} ({_device(report)}), "
         f"{', '.join(releases)}, {report.created}."
-    ]
+    )
+
+
+def _summary(report: Report) -> Document:
+    if report.platform is None:
+        return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
+    lines: Document = [about(report)]
     if not report.complete:
-        lines.append("This run is not complete. Each case stands on the rounds that it has.")
+        lines.append(INCOMPLETE)
     if report.fleet:
         return [*lines, f"The median host's score: {with_interval(report.score)}."] if report.score else lines
-    return [*lines, *map(_score_sentence, report.scores)]
+    return [*lines, *map(score_sentence, report.scores)]
 
 
 def _cases(cases: Sequence[CaseResult]) -> Table:
@@ -139,7 +144,7 @@ def _verdict(one: Comparison) -> str:
     )
 
 
-def _comparisons(comparisons: Sequence[Comparison]) -> Table:
+def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
     rows = [
         [
             *(one.other_case, one.axis, one.other, one.baseline),
@@ -150,7 +155,7 @@ def _comparisons(comparisons: Sequence[Comparison]) -> Table:
     return Table(["case", "axis", "value", "against", ">ratio", "95% interval", "verdict"], rows)
 
 
-def _kernels(cases: Sequence[CaseResult]) -> Table:
+def kernels_table(cases: Sequence[CaseResult]) -> Table:
     """Shown where the cases differ in them, or where something was compiled."""
     ran = [case for case in cases if case.kernels]
     is_plain = len({case.kernels for case in ran}) == 1 and not any(case.compile_seconds for case in ran)
@@ -172,23 +177,32 @@ def _size(data: DataUse) -> str:
     return f"{data.items:,} {what[data.kind]}"
 
 
-def _notes(report: Report) -> list[str]:
-    notes = [f"{one.name} ({_size(one)}) was read by {', '.join(one.workloads)}." for one in report.data]
+def notes(report: Report) -> list[str]:
+    lines = [f"{one.name} ({_size(one)}) was read by {', '.join(one.workloads)}." for one in report.data]
     readers = {workload for one in report.data for workload in one.workloads}
     others = list(dict.fromkeys(case.workload for case in report.cases if case.workload not in readers))
     if report.data and others:
-        notes.append(f"These kept their generated input: {', '.join(others)}.")
-    notes += [one.message + (f" ({names(one.cases)})" if one.cases else "") for one in report.findings]
+        lines.append(f"These kept their generated input: {', '.join(others)}.")
+    lines += [one.message + (f" ({names(one.cases)})" if one.cases else "") for one in report.findings]
     if transports := sorted(
         {name for case in report.cases if len(set(case.hosts)) > 1 for name in case.transports}
     ):
-        notes.append(f"Transports of the cases on several hosts: {', '.join(transports)}.")
+        lines.append(f"Transports of the cases on several hosts: {', '.join(transports)}.")
     if not all(one.paired for one in report.comparisons):
-        notes.append(f"Unpaired ratios come from different jobs. {CAVEAT}")
-    notes += [f"{one.problem} {one.fix}" for one in report.problems if one.affects_rates]
+        lines.append(f"Unpaired ratios come from different jobs. {CAVEAT}")
+    lines += [f"{one.problem} {one.fix}" for one in report.problems if one.affects_rates]
     if any(case.rate and case.rate.low is None for case in report.cases):
-        notes.append(f"Fewer than {LEAST_ROUNDS} rounds give no interval: take such a rate as a first look.")
-    return notes
+        lines.append(f"Fewer than {LEAST_ROUNDS} rounds give no interval: take such a rate as a first look.")
+    return lines
+
+
+def subscores_table(report: Report) -> Table:
+    subscores = [
+        [tag, number(score.value), span(score.low, score.high), _place(entry)]
+        for entry in report.scores
+        for tag, score in entry.subscores.items()
+    ]
+    return Table(["tag", ">score", "95% interval", ""], subscores if report.score else [])
 
 
 def _document(report: Report) -> Document:
@@ -196,7 +210,7 @@ def _document(report: Report) -> Document:
         return [
             *_summary(report),
             *fleet_sections(report, report.fleet),
-            *section("Notes", Items(_notes(report))),
+            *section("Notes", Items(notes(report))),
         ]
     failures = [
         f"{case.id}: {case.status}: {case.reason}"
@@ -208,27 +222,20 @@ def _document(report: Report) -> Document:
         for case in report.cases
         if case.status not in ("ok", "pending")
     ]
-    subscores = [
-        [tag, number(score.value), span(score.low, score.high), _place(entry)]
-        for entry in report.scores
-        for tag, score in entry.subscores.items()
-    ]
     return [
         *_summary(report),
         *section("Cases", _cases(report.cases)),
         *section("Not ok", Items(failures)),
-        *section("Comparisons", _comparisons(report.comparisons)),
+        *section("Comparisons", comparisons_table(report.comparisons)),
         *parity_sections(report.parity),
         *accuracy_sections(report),
-        *section("Kernels and compiling", _kernels(report.cases)),
+        *section("Kernels and compiling", kernels_table(report.cases)),
         *hardware_sections(report),
         *input_sections(report),
         *communication_sections(report),
         *scaling_sections(report),
-        *section(
-            "Subscores", Table(["tag", ">score", "95% interval", ""], subscores if report.score else [])
-        ),
-        *section("Notes", Items(_notes(report))),
+        *section("Subscores", subscores_table(report)),
+        *section("Notes", Items(notes(report))),
     ]
 
 

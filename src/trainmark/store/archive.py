@@ -19,7 +19,7 @@ from trainmark.store.records import Run
 MOST_BYTES = 4 << 30
 MOST_FILES = 2_000_000
 _MOST_READ_BYTES = 1 << 24
-_LEFT_OUT = ("cache", "scratch")
+_LEFT_OUT = ("cache", "scratch", "live.json", "report.html")  # a page from elsewhere could say anything
 
 
 def pack(folder: RunFolder, target: Path) -> None:

@@ -163,6 +163,7 @@ class Ending:
     seconds: float
     loads: dict[str, Load] = field(default_factory=dict)  # by host
     transports: list[str] = field(default_factory=list)
+    stack: str | None = None
 
 
 @dataclass(frozen=True)

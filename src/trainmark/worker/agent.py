@@ -7,8 +7,8 @@ Requests:
     ping {patience}        end, if no other request comes within so many seconds: the link is cut
     stop {dump}            end the job, after logging where it is if `dump`
 Messages: `hello` at once, `ready`, `listening`, every event of a process with its `process` number, its
-`exit`, `alive` each second of a job, and `idle` once the job has left nothing behind. When its input
-closes the agent ends all that it started.
+`exit`, `alive` each second of a job, `use` now and then in a trial, and `idle` once the job has left nothing
+behind. When its input closes the agent ends all that it started.
 """
 
 from __future__ import annotations
@@ -119,6 +119,8 @@ class Agent:
                 self._relay(child)
         if self._load and self._samples and self._samples in ready:
             self._load.samples += map(parse_sample, self._samples.read())
+            if use := self._load.recent_use():
+                self._send({"event": "use", "use": use})
         self._reap()
         if self._children and time.monotonic() - self._spoke >= 1:
             self._send({"event": "alive"})

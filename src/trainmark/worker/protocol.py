@@ -6,6 +6,7 @@ JSON message a line, each behind `MARK`, so that a login banner is not taken for
 
 from __future__ import annotations
 
+import hashlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
@@ -153,6 +154,19 @@ class Member:
 
 
 @dataclass(frozen=True)
+class Roster:
+    """The members that a collective showed. Listed in each rank's record, they would grow as the square."""
+
+    count: int
+    digest: str
+
+    @classmethod
+    def of(cls, members: list[Member]) -> Roster:
+        listed = json.dumps([[*vars(one).values()] for one in members])
+        return cls(len(members), hashlib.sha256(listed.encode()).hexdigest()[:16])
+
+
+@dataclass(frozen=True)
 class Stretch:
     seconds: float  # from the window's start to its end
     rate: float
@@ -269,7 +283,7 @@ class Measurement:
     """What one process saw of a trial. The driver draws the rate and the verdict from these."""
 
     member: Member
-    members: list[Member]  # as a collective showed them
+    roster: Roster
     device_model: str
     threads: int
     cpus: list[int]

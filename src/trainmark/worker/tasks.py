@@ -119,11 +119,11 @@ def _trial(
     module = ".frameworks.pytorch.trial" if trial.framework == "torch" else ".graphs.trial"
     run_trial = importlib.import_module(module, __package__).run_trial
     result = run_trial(trial, place, rendezvous and Rendezvous(**rendezvous), listener, emit)
-    return (
-        result
-        if trial.shares_evidence
-        else dataclasses.replace(result, applied={**applied, **result.applied})
-    )
+    if trial.shares_evidence:
+        return result
+    # Only the first process's losses are drawn, and thousands of ranks' would fill a report's memory.
+    parts = [dataclasses.replace(one, curve=[]) if place.process else one for one in result.parts]
+    return dataclasses.replace(result, parts=parts, applied={**applied, **result.applied})
 
 
 def _trace(emit: Emit, spec: dict[str, Any], processes: int) -> Any:

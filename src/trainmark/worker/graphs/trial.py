@@ -19,7 +19,7 @@ from ..host.machine import allowed_cpus
 from ..host.memory import peak_resident_bytes
 from ..loop import Loop
 from ..peers import Alone, Star
-from ..protocol import Exchange, Measurement, Member, Rendezvous, Seat, Spec
+from ..protocol import Exchange, Measurement, Member, Rendezvous, Roster, Seat, Spec
 from ..window import profiled_steps, reading_facts, take_window
 from ..yardstick import matmul_rate
 from . import kept
@@ -105,7 +105,7 @@ def run_trial(
     peers.gather(None)  # nobody leaves while another still needs it
     return Measurement(
         member=me,
-        members=members,
+        roster=Roster.of(members),
         device_model=runtime.device.model,
         threads=seat.threads,
         cpus=allowed_cpus(),

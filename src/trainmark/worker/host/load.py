@@ -16,6 +16,7 @@ from .machine import allowed_cpus
 
 # The kernel counts CPU time in ticks, too coarse for a shorter trial.
 _LEAST_SECONDS = 1.0
+_SECONDS_BETWEEN_NEWS = 1.5
 
 
 def count_oom_kills() -> int:
@@ -42,6 +43,7 @@ class LoadWatch:
         self._busy, self._own = busy_seconds(self._cpus), _own_seconds()
         self._windows: list[list[float]] = []
         self._devices: dict[str, str | None] = {}
+        self._told = 0
         self.samples: list[Sample] = []
 
     def note_result(self, result: Any) -> None:
@@ -49,6 +51,18 @@ class LoadWatch:
         if isinstance(result, dict) and result.get("window_times"):
             self._windows.append(result["window_times"])
             self._devices[result["member"]["device"]] = result["member"]["pci_address"]
+
+    def recent_use(self) -> dict[str, Any] | None:
+        """Since it was last given, if that is long enough ago."""
+        recent = self.samples[self._told :]
+        if not recent or recent[-1].time - recent[0].time < _SECONDS_BETWEEN_NEWS:
+            return None
+        self._told = len(self.samples) - 1
+        names = dict.fromkeys(card.names[0] for card in recent[-1].devices)
+        seen = summarise(recent, recent[0].time, recent[-1].time, names)
+        assert seen
+        devices = {name: one.use for name, one in seen.devices.items()}
+        return {"time": recent[-1].time, "cores": seen.trial_cores, "devices": devices}
 
     def finish(self) -> Load:
         """Call once the trial's processes have been reaped, so that their CPU time counts as ours."""

@@ -22,7 +22,17 @@ from ...host.machine import allowed_cpus
 from ...host.memory import peak_resident_bytes
 from ...loop import Loop, RestingFeed
 from ...peers import Alone
-from ...protocol import Arithmetic, BadInputError, Measurement, Member, Rendezvous, Seat, Spec, as_json
+from ...protocol import (
+    Arithmetic,
+    BadInputError,
+    Measurement,
+    Member,
+    Rendezvous,
+    Roster,
+    Seat,
+    Spec,
+    as_json,
+)
 from ...strategies import horovod_ranks
 from ...strategies.horovod_ranks import HorovodPeers
 from ...window import Timed, profiled_steps, reading_facts, take_window
@@ -204,7 +214,7 @@ def run_trial(
     peers.gather(None)  # nobody leaves while another still needs the group
     measurement = Measurement(
         member=me,
-        members=members,
+        roster=Roster.of(members),
         device_model=devices.identify(device).model,
         threads=torch.get_num_threads(),
         cpus=allowed_cpus(),

@@ -1,0 +1,90 @@
+"""The HTML report of generated runs of 1,000 hosts with 8 devices each, against runs of a quarter as many.
+
+Every record is a copy of one from a real trial, so it has a real record's size.
+"""
+
+import dataclasses
+import functools
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from paired import TRAINMARK, paired_rounds, quietly, show
+
+from trainmark.store.folder import RunFolder
+from trainmark.store.records import Checks, Fingerprint, Link
+from trainmark.worker.protocol import Load
+from trainmark.worker.telemetry.records import DeviceTelemetry, Point, Telemetry
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+import runs
+
+HOSTS, DEVICES, ROUNDS = 1000, 8, 3
+SHAPES = {
+    "each host, 2 workloads, 3 rounds": {"workloads": "wlm,vae", "each_host": True, "rounds": 3},
+    "one case on all devices, 6 rounds": {"workloads": "resnet50", "rounds": 6},
+}
+
+
+def like_a_real_trial(folder):
+    quietly(*TRAINMARK, "run", "lenet", "--quick", "--device=cpu", f"--out={folder}")
+    [[trial]] = RunFolder.open(folder).read().trials.values()
+    real, bare = trial.measurements[0], runs.measurements
+    kept = {name: getattr(real, name) for name in ("applied", "details", "kernels", "window_times", "peak_host_bytes")}
+
+    def measurements(*arguments):
+        part = [real.parts[0], dataclasses.replace(real.parts[0], curve=[])]
+        return [
+            dataclasses.replace(one, parts=[part[one.member.process > 0]], cpus=[*range(8)], **kept)
+            for one in bare(*arguments)
+        ]
+
+    runs.measurements = measurements
+
+
+def generate(path, hosts, options):
+    names, chance = [f"n{number:04}" for number in range(hosts)], random.Random(0)
+    curve = [Point(2.0 * n, 0.98, 70.0, 1400.0, 390.0) for n in range(5)]
+    cards = {f"GPU-{n}": DeviceTelemetry(0.98, 2**34, 71.0, 1400.0, 390.0, [], 1, curve) for n in range(DEVICES)}
+    load = Load(0.0, Telemetry(40, 8.0, 0.0, 0.0, 200.0, cards))
+    folder = runs.write_run(
+        path,
+        lambda case, n: [chance.gauss(1000, 10) for _ in range(case.processes)],
+        runs.platform(gpus=DEVICES, cores=64),
+        loads=lambda case: dict.fromkeys([case.axes.host] if case.axes.host else names, load),
+        hosts=names,
+        **({"ranks": hosts * DEVICES} if "each_host" not in options else {}),
+        **options,
+    )
+    if "each_host" in options:
+        links = [Link([one, other], 2e10) for one, other in zip(names[::2], names[1::2], strict=True)]
+        folder.add(1, Checks([Fingerprint("default", name, dict.fromkeys(cards, "same")) for name in names], links))
+
+
+def report(path):
+    start = time.perf_counter()
+    child = subprocess.Popen([*TRAINMARK, "report", path, "--format=html", f"--output={path}.html"])
+    _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0
+    return time.perf_counter() - start, usage.ru_maxrss / 2**20, os.path.getsize(f"{path}.html") / 2**20
+
+
+if __name__ == "__main__":
+    met, os.fsync = [], lambda fd: None  # of 100,000 generated files
+    with tempfile.TemporaryDirectory() as scratch:
+        like_a_real_trial(Path(scratch, "real"))
+        for number, (name, options) in enumerate(SHAPES.items()):
+            paths = {hosts: Path(scratch, f"{number}-{hosts}") for hosts in (HOSTS // 4, HOSTS)}
+            for hosts, path in paths.items():
+                generate(path, hosts, options)
+            pairs = paired_rounds(*(functools.partial(report, path) for path in paths.values()), ROUNDS)
+            print(name)
+            for index, (what, unit, most) in enumerate((("time", "s", 30), ("memory", "GB", 1), ("HTML", "MB", 15))):
+                met.append(show(f"  {what}", [large[index] for _, large in pairs], unit, at_most=most))
+            growth = [large[0] / small[0] for small, large in pairs]
+            met.append(show("  time over that for a quarter of the hosts", growth, "times", at_most=4))
+    sys.exit(not all(met))

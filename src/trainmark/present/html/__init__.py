@@ -1,0 +1,1 @@
+"""Pages for a browser: each one file, which needs no network."""

@@ -1,0 +1,112 @@
+"""What a run came to, in one line and then in a few sentences."""
+
+import collections
+import dataclasses
+
+from trainmark.analysis.comparisons import Comparison
+from trainmark.analysis.report import Report
+from trainmark.present.acceptance import fault_lines
+from trainmark.present.accuracy import misses
+from trainmark.present.document import count, names, number, span
+from trainmark.present.html.charts import places
+from trainmark.present.parity import sentence
+from trainmark.present.report import INCOMPLETE, notes, score_sentence, with_interval
+
+_MOST_SENTENCES = 12
+
+
+def _compared(report: Report, one: Comparison) -> str:
+    own = [case for case in report.cases if case.workload == one.workload]
+    place = places(own, (one.axis,))[one.other_case]
+    sides = [
+        f"{one.axis} {value}" if isinstance(value, int) else str(value) for value in (one.other, one.baseline)
+    ]
+    interval = "" if one.ratio.low is None else f" ({span(one.ratio.low, one.ratio.high)})"
+    verdict = {"same": "the same", "unclear": "no clear difference"}.get(one.verdict, one.verdict)
+    doubt = f", but parity {one.parity}" if one.parity not in (None, "passed") else ""
+    ratio = f"{sides[0]} runs at {number(one.ratio.value)} times the rate of {sides[1]}{interval}"
+    return f"{one.workload}{place and f' ({place})'}: {ratio}, {verdict}{doubt}"
+
+
+def _result(report: Report) -> str:
+    rated = [case for case in report.cases if case.rate]
+    if report.score:
+        return f"{'Modified score' if report.score.modified else 'Score'} {with_interval(report.score)}"
+    if len(report.comparisons) == 1:
+        return _compared(report, report.comparisons[0])
+    if report.comparisons:
+        verdicts = collections.Counter(one.verdict for one in report.comparisons)
+        return f"{count(len(report.comparisons), 'comparison')}: " + ", ".join(
+            f"{n} {name}" for name, n in verdicts.items()
+        )
+    if len(rated) == 1 and (rate := rated[0].rate):
+        return f"{rated[0].workload}: {with_interval(rate)} {rated[0].unit}"
+    return f"{count(len(rated), 'case')} ran and passed verification"
+
+
+def headline(report: Report) -> tuple[str, str]:
+    """With its tone."""
+    bad = [case for case in report.cases if case.status not in ("ok", "pending")]
+    if report.platform is None:
+        return "This run has not begun", "warn"
+    if report.fleet and report.fleet.bad_hosts:
+        faulty = [host.name for host in report.fleet.hosts if host.faults]
+        return f"{len(faulty):,} of {count(len(report.fleet.hosts), 'host')} failed: {names(faulty)}", "bad"
+    if bad:
+        return (
+            f"{len(bad):,} of {count(len(report.cases), 'case')} {'is' if len(bad) == 1 else 'are'} not ok",
+            "bad",
+        )
+    if not report.complete:
+        done = sum(len(case.rounds) for case in report.cases)
+        return (
+            f"Not complete: {done:,} of {count(len(report.cases) * (report.rounds or 0), 'trial')} so far",
+            "warn",
+        )
+    if misses(report):
+        return "The target accuracy was not reached", "bad"
+    if not report.passed:
+        return "The frameworks were not shown to compute the same", "bad"
+    if report.fleet:
+        return f"No fault was found in {count(len(report.fleet.hosts), 'host')}", "good"
+    if any(case.soak and case.soak.verdict == "falls" for case in report.cases):
+        return "The rate did not hold through the soak", "warn"
+    return _result(report), "" if report.comparisons and not report.score else "good"
+
+
+def _few(lines: list[str], what: str, total: int | None = None) -> list[str]:
+    more = (len(lines) if total is None else total) - _MOST_SENTENCES
+    return [*lines[:_MOST_SENTENCES], f"And {more:,} more {what}."] if more > 0 else lines
+
+
+def _outcomes(report: Report) -> list[str]:
+    if report.fleet:
+        median = [f"The median host's score is {with_interval(report.score)}."] if report.score else []
+        return [*_few(fault_lines(report.fleet), "bad hosts, below"), *median]
+    failures = [f"{one.id}: {one.status}: {one.reason}" for one in report.cases if one.status not in ("ok", "pending")]
+    ran = {case.workload for case in report.cases}
+    scores = [score_sentence(entry) for entry in report.scores if ran.issuperset(entry.missing)]
+    clear = [one for one in report.comparisons if one.verdict in ("faster", "slower")]
+    differences = [f"{_compared(report, one)}." for one in clear[:_MOST_SENTENCES]]
+    is_headline = len(report.comparisons) == 1 and report.passed and not report.score
+    return [
+        *_few(failures, "cases that are not ok, below"),
+        *(_few(scores, "scores") if len(scores) > 1 or not (report.score and report.passed) else []),
+        *([] if is_headline else _few(differences, "clear differences, below", len(clear))),
+    ]
+
+
+def findings(report: Report) -> list[str]:
+    kinds = collections.defaultdict(list)
+    for one in report.findings:
+        kinds[one.kind].append(one)
+    fewer = dataclasses.replace(report, findings=[one for own in kinds.values() for one in own[:_MOST_SENTENCES]])
+    left_out = len(report.findings) - len(fewer.findings)
+    return [
+        *([] if report.complete or not report.cases else [INCOMPLETE]),
+        *(sentence(one) for one in report.parity if one.verdict != "passed"),
+        *_few(misses(report), "cases that missed it"),
+        *_outcomes(report),
+        *notes(fewer),
+        *([f"The JSON report has {left_out:,} more warnings like these."] if left_out else []),
+    ]

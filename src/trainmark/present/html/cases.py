@@ -1,0 +1,105 @@
+"""Each case of a run, opening to all that stands behind its number."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainmark.analysis.report import Report
+from trainmark.analysis.results import CaseResult
+from trainmark.plan.hosts import fold
+from trainmark.present.document import Heading, Table, Verbatim, number, span
+from trainmark.present.html.blocks import Fold, Folds, Part, titled
+
+_CLAIMS = ("precision", "device", "trained", "distributed", "link", "compiled", "input")
+
+
+def _pairs(facts: Mapping[str, Any]) -> str:
+    def show(value: Any) -> str:
+        return (
+            number(value)
+            if isinstance(value, float)
+            else {True: "yes", False: "no"}[value]
+            if isinstance(value, bool)
+            else str(value)
+        )
+
+    return "; ".join(
+        f"{name.replace('_', ' ')} {show(value)}"
+        for name, value in facts.items()
+        if value not in (None, [], {})
+    )
+
+
+def _facts(claim: str, check: Mapping[str, Any]) -> str:
+    if claim == "precision":
+        return (
+            f"{check['share']:.0%} of the arithmetic was {check['asked']}" + ", emulated" * bool(check["emulated"])
+        )
+    if claim == "device":
+        return f"{check['share']:.0%} of the arithmetic ran on {', '.join(check['models'])}"
+    if claim == "trained":
+        shown = ("parameters", "timed_updates", "skipped_updates", "first_loss", "last_loss")
+        return " ".join(
+            f"{part['name']}: {_pairs({name: part[name] for name in shown})}." for part in check["parts"]
+        )
+    if claim == "distributed":
+        return _pairs({"processes": len(check["members"]), "parameters equal": check["parameters_equal"]})
+    return _pairs({name: value for name, value in check.items() if name not in ("result", "reason")})
+
+
+def _evidence(evidence: Mapping[str, Any]) -> Iterator[list[str]]:
+    for claim in _CLAIMS:
+        if (check := evidence.get(claim)) and check["result"] != "not applicable":
+            yield [claim, f"{check['result']}: {check['reason'] or _facts(claim, check)}"]
+    if window := evidence.get("window"):
+        yield [
+            "window",
+            f"{window['steps']:,} steps in {number(window['seconds'])} s, "
+ f"after {window['warmup_steps']} to warm up",
+        ]
+    yield from (
+        [name, _pairs(evidence[name])] for name in ("applied", "details", "strategy") if evidence.get(name)
+    )
+
+
+def _content(case: CaseResult, stack: str, log: str | None) -> list[Part]:
+    where = {"hosts": fold(set(case.hosts)), "threads": case.threads, "kernels": case.kernels}
+    rounds = [
+        [
+            one.round,
+            number(one.rate),
+            one.reason or ("slow outlier" if one.round in case.slow_rounds else one.status),
+        ]
+        for one in case.rounds
+    ]
+    return [
+        *([case.reason] if case.reason else []),
+        *titled("The end of its log", [Verbatim(log) if log else None]),
+        *titled("Evidence", [Table(["", ""], list(_evidence(case.evidence)))]),
+        *titled("Stack", [". ".join(filter(None, (stack, _pairs(where) if case.hosts else "")))]),
+        *titled("Rounds", [Table([">round", f">{case.unit}", ""], rounds)]),
+        Heading("To repeat it"),
+        Verbatim(case.command),
+    ]
+
+
+def _rate(case: CaseResult) -> str:
+    if not case.rate:
+        return ""
+    interval = "" if case.rate.low is None else f" ({span(case.rate.low, case.rate.high)})"
+    return f"{number(case.rate.value)} {case.unit}{interval}"
+
+
+def case_folds(report: Report, logs: Mapping[str, str]) -> Folds:
+    """Those that went wrong come first."""
+    stacks = {one.stack: f"{one.stack}: {_pairs(one.versions)}" for one in report.stacks}
+    tones = {"ok": "good", "pending": "", "unsupported": "warn"}
+    return Folds(
+        [
+            Fold(
+                [case.id, _rate(case), case.status],
+                _content(case, stacks.get(case.ran_in, case.ran_in), logs.get(case.id)),
+                tones.get(case.status, "bad"),
+            )
+            for case in sorted(report.cases, key=lambda case: case.status in ("ok", "pending"))
+        ]
+    )

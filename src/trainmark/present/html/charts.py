@@ -1,0 +1,225 @@
+"""The charts of a run."""
+
+import collections
+import dataclasses
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from trainmark.analysis.comparisons import MARGIN
+from trainmark.analysis.intervals import Estimate
+from trainmark.analysis.report import Report
+from trainmark.analysis.results import CaseResult
+from trainmark.analysis.scaling import Scaling
+from trainmark.present.html import figures
+from trainmark.present.html.blocks import Chart, Charts
+from trainmark.present.html.figures import FROM_ZERO, GREY, PERCENT, VERDICT_COLOURS, Line, Row
+
+_MOST_CHARTS = 30
+_LONGEST_VALUE = 22
+T = TypeVar("T")
+
+
+def _grouped(cases: Iterable[CaseResult], key: Callable[[CaseResult], T]) -> dict[T, list[CaseResult]]:
+    groups = collections.defaultdict(list)
+    for case in cases:
+        groups[key(case)].append(case)
+    return groups
+
+
+def _word(axis: str, value: object) -> str:
+    text = str(value) if len(str(value)) <= _LONGEST_VALUE else f"…{str(value)[-_LONGEST_VALUE:]}"
+    if axis == "ranks":
+        return f"{value} rank{'s' * (value != 1)}"
+    return (
+        f"{axis.replace('_', ' ')} {text}"
+        if not isinstance(value, str) or axis in ("cudnn", "link_rate")
+        else text
+    )
+
+
+def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:
+    """By id, what sets each case apart from the others of its workload."""
+    found = {}
+    for block in _grouped(cases, lambda case: case.workload).values():
+        rows = [vars(case.axes) for case in block]
+        varied = [axis for axis in rows[0] if axis not in without and len({row[axis] for row in rows}) > 1]
+        for case, row in zip(block, rows, strict=True):
+            found[case.id] = ", ".join(_word(axis, row[axis]) for axis in varied)
+    return found
+
+
+def labels(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:
+    own = places(cases, without)
+    return {case.id: " · ".join(filter(None, (case.workload, own[case.id]))) for case in cases}
+
+
+def several(charts: Iterable[Chart], most: int = _MOST_CHARTS) -> Charts:
+    drawn = [chart for chart in charts if chart.traces]
+    return Charts(drawn[:most], max(0, len(drawn) - most))
+
+
+def rates(cases: Sequence[CaseResult]) -> Chart:
+    names, units = labels(cases), {case.unit for case in cases if case.rate}
+    rows = [Row(names[case.id], case.rate, case.unit) for case in cases if case.rate]
+    return figures.dots(units.pop() if len(units) == 1 else "Items a second, each in its own unit", rows)
+
+
+def ratios(report: Report) -> Charts:
+    names, grouped = labels(report.cases), collections.defaultdict(list)
+    for one in report.comparisons:
+        row = Row(names[one.other_case], one.ratio, one.verdict, VERDICT_COLOURS.get(one.verdict, GREY))
+        grouped[f"Against {_word(one.axis, one.baseline)}"].append(row)
+    return several(figures.dots(title, rows, margin=MARGIN) for title, rows in grouped.items())
+
+
+def scaling(one: Scaling) -> Chart:
+    ranks = [point.ranks for point in one.points]
+    ideal = Line(
+        "ideal",
+        [(n, n / ranks[0]) for n in ranks],
+        {"mode": "lines", "line": {"dash": "dash", "color": GREY}},
+    )
+    measured = Line("measured", [(point.ranks, point.speedup) for point in one.points])
+    title = ", ".join(
+        [f"{one.mode.capitalize()} speed-up of {one.workload}", *(_word(*pair) for pair in one.axes.items())]
+    )
+    is_wide = ranks[-1] > 8 * ranks[0]
+    axis = {"type": "log", "tickvals": ranks} if is_wide else {"tickvals": ranks}
+    return figures.lines(title, [measured, ideal], "ranks", axis, {"type": "log"} if is_wide else FROM_ZERO)
+
+
+def strategies(cases: Sequence[CaseResult]) -> Charts:
+    def speed(case: CaseResult) -> float:
+        return case.communication.link_bits_per_second.value if case.communication else 0.0
+
+    names, charts = labels(cases, ("strategy", "link_rate")), []
+    for title, block in _grouped(filter(speed, cases), lambda case: names[case.id]).items():
+        links = list(dict.fromkeys(case.axes.link_rate for case in sorted(block, key=speed)))
+        every = [
+            Line(
+                name,
+                [
+                    (one.axes.link_rate, one.rate)
+                    for one in sorted(own, key=lambda one: links.index(one.axes.link_rate))
+                ],
+            )
+            for name, own in _grouped(block, lambda case: case.axes.strategy).items()
+        ]
+        axis = {"type": "category", "categoryorder": "array", "categoryarray": links}
+        charts += [figures.lines(f"{title}, {block[0].unit}", every, "link rate", axis, FROM_ZERO)] * (
+            len(links) > 1
+        )
+    return several(charts)
+
+
+def step_time(cases: Sequence[CaseResult]) -> Chart:
+    names, rows = labels(cases), []
+    for case in (case for case in cases if case.rate and (case.data_wait or case.communication)):
+        own, reading = case.communication, case.data_wait or 0.0
+        if own and not own.wait_seconds:
+            rows.append(
+                (names[case.id], {"computing and exchanging": 1 - reading, "waiting for input": reading})
+            )
+            continue
+        sending = (
+            min(1 - reading, own.wait_seconds.value / own.step_seconds.value)
+            if own and own.wait_seconds
+            else 0.0
+        )
+        parts = {
+            "computing": 1 - reading - sending,
+            "waiting for input": reading,
+            "waiting for gradients": sending,
+        }
+        rows.append((names[case.id], parts))
+    return figures.shares("Share of a step", rows)
+
+
+def losses(cases: Sequence[CaseResult]) -> Charts:
+    own, charts = places(cases), []
+    for workload, block in _grouped(cases, lambda case: case.workload).items():
+        every = []
+        for case in block:
+            parts = case.evidence.get("trained", {}).get("parts", [])
+            every += [
+                Line(f"{own[case.id]} {one['name'] * (len(parts) > 1)}".strip(), one["curve"])
+                for one in parts
+            ]
+        charts.append(figures.lines(f"Loss of {workload}", every, "updates"))
+    return several(charts)
+
+
+def _spread(values: Sequence[float]) -> Estimate:
+    return Estimate(statistics.median(values), min(values), max(values))
+
+
+def accuracies(cases: Sequence[CaseResult]) -> Charts:
+    own, charts = places(cases), []
+    for workload, block in _grouped(
+        (case for case in cases if case.accuracy), lambda case: case.workload
+    ).items():
+        for across, field in (("epochs", "epochs"), ("seconds of training", "seconds")):
+            every = []
+            for case in block:
+                assert case.accuracy
+                together = zip(*(seed.curve for seed in case.accuracy.seeds), strict=False)
+                points = [
+                    (
+                        statistics.median(getattr(one, field) for one in each),
+                        _spread([one.accuracy for one in each]),
+                    )
+                    for each in together
+                ]
+                every.append(Line(own[case.id] or workload, points))
+            chart = figures.lines(f"Accuracy of {workload}", every, across, y=PERCENT)
+            if target := block[0].accuracy and block[0].accuracy.target:
+                goal = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": target, "y1": target}
+                shapes = [{**goal, "line": {"dash": "dash", "color": GREY, "width": 1}}]
+                chart = dataclasses.replace(chart, layout={**chart.layout, "shapes": shapes})
+            charts.append(chart)
+    return several(charts)
+
+
+def efficiency(cases: Sequence[CaseResult]) -> Chart:
+    names = labels(cases)
+    rows = [
+        Row(names[case.id], one)
+        for case in cases
+        if case.efficiency and (one := case.efficiency.share_of_matmul)
+    ]
+    return figures.dots("The model's FLOP/s as a share of the matmul rate", rows, form=".0%")
+
+
+def telemetry(cases: Sequence[CaseResult]) -> Charts:
+    """Each card through the last window of the hottest case, and of the next hottest that soaked."""
+    names, charts = labels(cases), []
+    watched = [(case, case.telemetry.devices) for case in cases if case.telemetry and case.telemetry.devices]
+    watched.sort(key=lambda pair: -max(one.celsius or 0 for one in pair[1]))
+    for case, devices in [*watched[:1], *(pair for pair in watched[1:] if pair[0].soak)]:
+        shown = sorted(devices, key=lambda one: -(one.celsius or 0))
+        for field, title in (("use", "Use"), ("celsius", "°C"), ("megahertz", "MHz"), ("watts", "W")):
+            every = [
+                Line(
+                    f"{one.host} {one.device[:12]}",
+                    [(point.seconds, getattr(point, field)) for point in one.curve],
+                )
+                for one in shown
+            ]
+            y = {**PERCENT, **FROM_ZERO} if field == "use" else None
+            charts.append(figures.lines(f"{title}: {names[case.id]}", every, "seconds", y=y))
+    return several(charts)
+
+
+def soaks(cases: Sequence[CaseResult]) -> Charts:
+    names = labels(cases)
+    return several(
+        figures.lines(
+            f"{names[case.id]}, {case.unit}",
+            [Line("rate", [(one.seconds / 60, one.rate) for one in case.soak.stretches])],
+            "minutes",
+            y=FROM_ZERO,
+        )
+        for case in sorted(cases, key=lambda case: case.soak.ratio.value if case.soak else 0)
+        if case.soak
+    )

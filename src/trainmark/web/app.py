@@ -1,0 +1,179 @@
+"""The routes of the web view."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qs, urlencode
+
+from markupsafe import Markup
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from trainmark.analysis.between import compare_runs
+from trainmark.analysis.history import make_history
+from trainmark.analysis.report import make_report
+from trainmark.errors import UserError
+from trainmark.present.html import render
+from trainmark.present.html.between import comparison_page, history_page
+from trainmark.present.html.blocks import Page
+from trainmark.present.html.run import page_of
+from trainmark.store.live import Live, read_live
+from trainmark.web import live
+from trainmark.web.guard import Guard
+from trainmark.web.library import Library, explain
+from trainmark.web.starter import Choices, Starter
+
+_OWN = Path(__file__).with_name("assets")
+_FILES = {"plotly.js": render.asset, "page.js": render.asset, "page.css": render.asset}
+_MOST_FORM_BYTES = 1 << 16
+
+
+class NotFoundError(UserError):
+    pass
+
+
+class Site:
+    def __init__(self, library: Library, token: str, starter: Starter | None) -> None:
+        self._library, self._token, self._starter = library, token, starter
+        self._templates = render.make_environment(_OWN)
+        self._templates.globals.update(link=self._link, token=token, may_start=starter is not None)
+
+    def _link(self, route: str, **fields: Any) -> str:
+        return f"/{route}?{urlencode({**fields, 'token': self._token}, doseq=True, errors='surrogateescape')}"
+
+    def _show(self, template: str, title: str, status: int = 200, **fields: Any) -> Response:
+        return HTMLResponse(self._templates.get_template(template).render(title=title, **fields), status)
+
+    def _page(self, page: Page, status: int = 200) -> Response:
+        return self._show("served.html", page.title, status, body=Markup(render.render_body(page)))
+
+    def refuse(self, request: Request, error: Exception) -> Response:
+        status = 404 if isinstance(error, NotFoundError) else 400
+        return self._page(Page("trainmark", "That cannot be done", "bad", explain(error)), status)
+
+    def _names(self, request: Request) -> list[str]:
+        return parse_qs(request.url.query, errors="surrogateescape").get("name", [""])
+
+    def _find(self, name: str) -> Path:
+        if path := self._library.find(name):
+            return path
+        raise NotFoundError("There is no such run in this folder. It may have been moved.")
+
+    def static(self, request: Request) -> Response:
+        name = request.path_params["name"]
+        if name not in (*_FILES, "web.js", "web.css"):
+            raise NotFoundError("There is no such file.")
+        text = render.asset(name) if name in _FILES else (_OWN / name).read_text(encoding="utf-8")
+        kind = "text/css" if name.endswith(".css") else "text/javascript"
+        return Response(text, media_type=kind, headers={"cache-control": "private, max-age=86400"})
+
+    def index(self, request: Request) -> Response:
+        return self._show("runs.html", "Runs", root=self._library.root, entries=self._library.entries())
+
+    def _run_page(self, name: str) -> Page:
+        path, title = self._library.find(name), f"Run {name}"
+        if path is None and self._starter and self._starter.has_started(name):
+            if self._starter.is_running(name):
+                return Page(title, "Starting", "warn")
+            return Page(title, "It did not start", "bad", self._starter.last_words(name))
+        path = self._find(name)
+        try:
+            return page_of(make_report(self._library.read(path)), path)
+        except Exception as error:
+            return Page(title, "This run cannot be read", "bad", explain(error))
+
+    def _state(self, name: str, seen: str) -> dict[str, Any]:
+        """The report goes along only if it differs from the version that was seen."""
+        path, is_ours = self._library.find(name), bool(self._starter and self._starter.is_running(name))
+        is_running = is_ours or bool(path and self._library.is_running(path))
+        version = f"{self._library.version(path) if path else ''}-{is_ours}"
+        body = None if version == seen else render.render_body(self._run_page(name))
+        now = read_live(path) if path and is_running and not os.path.islink(path / "live.json") else Live()
+        return {
+            "version": version,
+            "running": is_running,
+            "stoppable": is_ours,
+            "sentence": live.sentence(now),
+            "done": now.done,
+            "total": now.total,
+            "live": render.render_parts(live.live_parts(path, now)) if path else "",
+            "report": body,
+        }
+
+    def run(self, request: Request) -> Response:
+        name = self._names(request)[0]
+        state = self._state(name, "")
+        return self._show("run.html", f"Run {name}", name=name, state=state, body=Markup(state["report"]))
+
+    def state(self, request: Request) -> Response:
+        return JSONResponse(self._state(self._names(request)[0], request.query_params.get("seen", "")))
+
+    def compare(self, request: Request) -> Response:
+        """The older run is the baseline."""
+        if len(names := self._names(request)) != 2:
+            raise UserError("Pick exactly two runs to compare.")
+        runs = [self._library.read(self._find(name)) for name in names]
+        return self._page(comparison_page(compare_runs(*sorted(runs, key=lambda run: run.manifest.created))))
+
+    def history(self, request: Request) -> Response:
+        entries = self._library.entries()
+        usable = [one.name for one in entries if one.has_results]
+        skipped = [f"{one.name}: {one.answer}" for one in entries if not one.has_results]
+        names = [name for name in self._names(request) if name] or usable
+        found = make_history((self._library.read(self._find(name)) for name in names), skipped if names is usable else [])
+        if not found.series:
+            raise UserError("No run has results yet.")
+        return self._page(history_page(found))
+
+    def form(self, request: Request, chosen: Choices | None = None, problem: str = "") -> Response:
+        assert self._starter
+        fields = {"fields": self._starter.fields, "chosen": chosen or {}, "problem": problem}
+        return self._show("form.html", "New run", 400 if problem else 200, **fields)
+
+    async def _posted(self, request: Request) -> Choices:
+        body = b""
+        async for piece in request.stream():
+            if len(body := body + piece) > _MOST_FORM_BYTES:
+                raise UserError("The form is too large.")
+        return parse_qs(body.decode(errors="replace"))
+
+    async def warnings(self, request: Request) -> Response:
+        assert self._starter
+        try:
+            return JSONResponse(self._starter.warnings(await self._posted(request)))
+        except UserError as error:
+            return JSONResponse([str(error)])
+
+    async def start(self, request: Request) -> Response:
+        assert self._starter
+        chosen = await self._posted(request)
+        try:
+            name = await run_in_threadpool(self._starter.start, chosen)
+        except UserError as error:
+            return self.form(request, chosen, str(error))
+        return RedirectResponse(self._link("run", name=name), 303)
+
+    def stop(self, request: Request) -> Response:
+        assert self._starter
+        self._starter.stop(name := self._names(request)[0])
+        return RedirectResponse(self._link("run", name=name), 303)
+
+
+def make_app(root: Path, token: str, starter: Starter | None) -> Starlette:
+    site = Site(Library(root), token, starter)
+    routes = [Route("/", site.index), Route("/static/{name}", site.static)]
+    routes += [Route(f"/{name}", getattr(site, name)) for name in ("run", "state", "compare", "history")]
+    if starter:
+        routes.append(Route("/new", site.form))
+        routes += [
+            Route(f"/{name}", getattr(site, name), methods=["POST"]) for name in ("warnings", "start", "stop")
+        ]
+    middleware = [Middleware(Guard, token=token), Middleware(GZipMiddleware, compresslevel=3)]
+    return Starlette(
+        routes=routes, middleware=middleware, exception_handlers={UserError: site.refuse}
+    )

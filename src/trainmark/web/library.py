@@ -1,0 +1,118 @@
+"""The runs under a folder, read again only when they have changed."""
+
+import contextlib
+import functools
+import os
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainmark.analysis.report import make_report
+from trainmark.errors import UserError
+from trainmark.present.document import names
+from trainmark.present.html.answer import headline
+from trainmark.store import legs
+from trainmark.store.folder import RunFolder, find_runs
+from trainmark.store.live import read_live
+from trainmark.store.records import Run
+
+_MOST_REMEMBERED = 4096
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # relative to the folder
+    state: str
+    answer: str
+    tone: str
+    created: str = ""
+    what: str = ""
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.what)
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, UserError) else f"Its files do not fit together ({error!r:.200})."
+
+
+class Library:
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self._entry = functools.lru_cache(_MOST_REMEMBERED)(self._read_entry)
+
+    def _is_inside(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.root)
+
+    def find(self, name: str) -> Path | None:
+        """A run that the list would show."""
+        with contextlib.suppress(OSError, ValueError):
+            path = self.root / name
+            if self._is_inside(path) and os.path.lexists(path / "manifest.json"):
+                return path.resolve()
+        return None
+
+    def read(self, path: Path) -> Run:
+        for place, folders, files in os.walk(path):
+            for entry in (Path(place, name) for name in (*folders, *files)):
+                with contextlib.suppress(FileNotFoundError):  # a driver may be at work
+                    mode = entry.lstat().st_mode
+                    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+                        raise UserError(
+                            f"{entry.relative_to(path)} is a link or a special file, which is not served."
+                        )
+        return RunFolder(path).read()
+
+    def is_running(self, path: Path) -> bool:
+        with contextlib.suppress(OSError, OverflowError, ValueError):
+            if all(os.path.isfile(one) and self._is_inside(one) for one in path.glob("legs/*")):
+                return any(legs.is_alive(path, leg) for leg in legs.read_legs(path))
+        return False
+
+    def version(self, path: Path) -> str:
+        """It changes when a trial ends, a driver starts or stops, or a model is inspected."""
+        live, times = path / "live.json", []
+        # While a driver works, its own count is enough. Otherwise the folder may be arriving by a copy.
+        is_running = self.is_running(path)
+        trials = [] if is_running else path.glob("trials/*")
+        for one in (*(path / name for name in ("manifest.json", "inspections", "legs", "jobs")), *trials):
+            with contextlib.suppress(OSError):
+                times.append(one.lstat().st_ctime_ns)
+        done = read_live(path).done if os.path.isfile(live) and self._is_inside(live) else 0
+        return f"{max(times, default=0)}-{done}-{is_running}"
+
+    def _read_entry(self, path: Path, version: str) -> Entry:
+        name = str(path.relative_to(self.root))
+        try:
+            run = self.read(path)
+            report = make_report(run)
+            answer, tone = headline(report)
+        except Exception as error:  # whatever an edited folder makes the analysis raise
+            return Entry(
+                name,
+                "newer format" if "from a newer trainmark" in str(error) else "damaged",
+                explain(error),
+                "bad",
+            )
+        unfinished = (
+            "stopped" if report.platform else "queued" if RunFolder(path).submissions() else "not begun"
+        )
+        state = (
+            "running"
+            if self.is_running(path)
+            else "damaged"
+            if run.damaged
+            else "complete"
+            if report.complete
+            else unfinished
+        )
+        workloads = list(dict.fromkeys(case.workload for case in report.cases))
+        ran = names(workloads) if run.manifest.plan.workloads else report.suite.name
+        what = f"{ran} on {report.device_model}"
+        return Entry(name, state, answer, tone, report.created, what if workloads else "")
+
+    def entries(self) -> list[Entry]:
+        """The newest first."""
+        found = [self._entry(one.path, self.version(one.path)) for one in find_runs(self.root)]
+        return sorted(found, key=lambda one: (one.created, one.name), reverse=True)

@@ -1,0 +1,49 @@
+"""The part of a run's page that moves while a driver is at work."""
+
+import time
+from pathlib import Path
+
+from trainmark.present.document import Verbatim, count, duration
+from trainmark.present.html import charts, figures
+from trainmark.present.html.blocks import Part, titled
+from trainmark.present.html.figures import FROM_ZERO, PERCENT, Line
+from trainmark.store.excerpts import log_tail
+from trainmark.store.live import Live, read_events
+
+
+def sentence(live: Live) -> str:
+    if not live.total:
+        return live.doing or "Starting"
+    left = duration(max(0.0, (live.finish_at or 0.0) - time.time()))
+    return f"{live.done:,} of {count(live.total, 'trial')} done, about {left} left. Now: {live.doing}"
+
+
+def live_parts(run: Path, live: Live) -> list[Part]:
+    events, now = read_events(run, live.trial) if live.trial else [], time.time()
+
+    def curve(event: str, across: str, field: str) -> list[Line]:
+        return [
+            Line(field, [(one.get(across), one.get(field)) for one in events if one.get("event") == event])
+        ]
+
+    devices = dict.fromkeys(name for one in live.use for name in one.devices)
+    use = [Line(name[:12], [(one.time - now, one.devices.get(name)) for one in live.use]) for name in devices]
+    cores = [Line("cores", [(one.time - now, one.cores) for one in live.use])]
+    drawn = charts.several(
+        [
+            figures.lines("Accuracy so far", curve("checkpoint", "epochs", "accuracy"), "epochs", y=PERCENT),
+            figures.lines("Loss so far", curve("checkpoint", "epochs", "loss"), "epochs"),
+            figures.lines("Rate so far", curve("stretch", "seconds", "rate"), "seconds", y=FROM_ZERO),
+            figures.lines("Use of the devices", use, "seconds from now", y={**PERCENT, "range": [0, 1.02]}),
+            figures.lines("Cores in use", cores, "seconds from now", y=FROM_ZERO),
+        ]
+    )
+    phases = [f"{one['phase']}" for one in events if "phase" in one]
+    log = log_tail(run, run / live.trial / "rank0.log") if live.trial else ""
+    return [
+        *([drawn] if drawn.charts else []),
+        *titled(
+            "This trial's log",
+            [Verbatim("\n".join(filter(None, [" > ".join(phases), log]))) if phases else None],
+        ),
+    ]

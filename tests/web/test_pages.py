@@ -1,0 +1,117 @@
+"""Each kind of report, opened from a file in Chromium with no network."""
+
+import json
+import shlex
+
+import pytest
+from commands import TINY, run_json, trainmark, write_workload
+from PIL import Image
+from runs import platform, write_run
+
+from trainmark.store.records import Checks
+from trainmark.worker.protocol import Load
+from trainmark.worker.telemetry.records import DeviceTelemetry, Point, Telemetry
+
+pytestmark = pytest.mark.browser
+HOSTILE = '</script><img src=x onerror="document.title=1"><a href="http://127.0.0.1:9">{{7*7}}</a>'
+
+
+def show(tab, tmp_path, *command):
+    path = tmp_path / "page.html"
+    done = trainmark(*command, "--format", "html", "--output", path)
+    assert done.returncode == 0, done.stderr
+    return open_file(tab, path)
+
+
+def open_file(tab, path):
+    tab.page.context.set_offline(True)
+    tab.page.goto(path.as_uri())
+    assert [url for url in tab.requests if not url.startswith("data:")] == [path.as_uri()]
+    assert tab.page.locator(".chart").count() == tab.page.locator(".js-plotly-plot").count()
+    return tab.page
+
+
+def test_a_real_run_leaves_a_page_with_its_failure_and_a_command_that_repeats_a_case(tab, tmp_path):
+    broken = write_workload(tmp_path, "broken", f"def loss(self, batch):\n    print({HOSTILE!r})\n    raise KeyError('lost')")
+    options = ["--ranks", "1,2", "--batch", 4, "--steps", 4, "--rounds", 1, "--out", tmp_path / "run"]
+    report = run_json("run", "lenet", broken, *TINY, *options, code=1)
+    page = open_file(tab, tmp_path / "run" / "report.html")
+    assert tab.texts("h1") == ["2 of 4 cases are not ok"]
+    assert {"Rates", "Scaling against the ideal", "Where a step's time goes", "Loss curves"} <= {*tab.texts("main > h2")}
+    assert not {"Soak", "Hosts", "Accuracy curves", "Accelerators"} & {*tab.texts("main > h2")}
+
+    failed, last = page.locator("details").first, page.locator("details").last
+    failed.locator("summary").click()
+    assert HOSTILE in failed.locator("pre").first.inner_text()
+    assert "KeyError: 'lost'" in failed.inner_text()
+    last.locator("summary").click()
+    assert "100% of the arithmetic was fp32" in last.inner_text()
+    [again] = run_json(*shlex.split(last.locator("pre").inner_text())[1:], cwd=tmp_path)["cases"]
+    assert (again["id"], again["evidence"]["window"]["steps"]) == (report["cases"][1]["id"], 4)
+
+
+def test_the_score_leads_the_charts_hold_the_intervals_and_names_stay_text(tab, tmp_path):
+    (tmp_path / "s.toml").write_text(f'[workloads]\nvae = 1\n{json.dumps(HOSTILE)} = {{ workload = "wlm" }}\n')
+    curve = [Point(n, 0.9, 60.0 + n, None, 300.0) for n in range(4)]
+    card = DeviceTelemetry(0.9, 2**30, 63, None, 300.0, ["thermal"], 1, curve)
+    loads = {"n1": Load(0.0, Telemetry(9, 1.0, 0.0, 0.0, None, {"GPU-0": card}))}
+    options = {"suite": str(tmp_path / "s.toml"), "batch": "2,4", "loads": loads}
+    write_run(tmp_path / "run", lambda case, n: case.axes.batch * 50 + n, platform(gpus=1), **options)
+    page = show(tab, tmp_path, "report", tmp_path / "run")
+    assert tab.texts("h1") == ["Modified score 105.0 (95% interval 102.0 to 108.0)"]
+    [rates] = tab.traces("Items a second")
+    assert (rates["x"], rates["error_x"]["array"]) == (pytest.approx([105, 205] * 2), pytest.approx([3] * 4))
+    assert tab.traces("Against batch 2")[0]["x"] == pytest.approx([205 / 105] * 2)
+    assert tab.traces("°C")[0]["y"] == [60, 61, 62, 63]
+    assert not [caption for caption in tab.texts("figcaption") if "MHz" in caption]
+    assert any("throttled (thermal)" in line for line in tab.texts("li"))
+    assert f"{HOSTILE} · batch 2" in page.locator(".ytick text").all_text_contents()
+    assert (page.locator("main a, main img").count(), page.title()) == (0, "Run run - trainmark")
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= innerWidth")
+    assert page.pdf().startswith(b"%PDF")
+
+
+def test_a_fleet_has_a_map_and_every_case_opens(tab, tmp_path):
+    options = {"workloads": "wlm", "hosts": "n[001-210]", "each_host": True, "rounds": 3}
+    folder = write_run(tmp_path / "run", lambda case, n: 50 if case.axes.host == "n077" else 100 + n, **options)
+    folder.add(1, Checks([], []))
+    page = show(tab, tmp_path, "report", tmp_path / "run")
+    assert page.locator(".tiles > div").count() == 210
+    assert "n077: wlm runs at 49% of the fleet's median" in " ".join(tab.texts("li"))
+    case = page.locator("details", has_text="host.n077")
+    case.locator("summary").click()
+    assert "--hosts=n077" in case.locator("pre").inner_text()
+
+
+def test_a_comparison_and_a_history(tab, tmp_path):
+    for night in range(10):
+        write_run(tmp_path / "runs" / f"n{night}", lambda case, n, rate=100 - 30 * (night > 5) + night % 2: rate + n / 10)
+    show(tab, tmp_path, "compare", tmp_path / "runs/n0", tmp_path / "runs/n8")
+    assert tab.texts("h1")[0].startswith("The second run is slower: its score is 0.70")
+    assert tab.traces("The second run over the first")[0]["x"] == pytest.approx([70.5 / 100.5] * 19)
+    tab.requests.clear()
+    show(tab, tmp_path, "history", tmp_path / "runs")
+    rate, step, *_ = tab.traces("wlm-small")
+    assert (len(rate["y"]), step["name"], step["x"]) == (10, "step", [7])
+    assert any("stepped down 30%" in line for line in tab.texts("li"))
+
+
+def test_accuracy_and_the_inside_of_a_model_from_an_archive(tab, tmp_path):
+    for number in range(40):
+        (tmp_path / "set" / str(number % 2)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (16, 16), 200 * (number % 2) + number).save(tmp_path / "set" / str(number % 2) / f"{number}.png")
+    options = ["--data", tmp_path / "set", "--epochs", 3, "--rounds", 2, "--keep-weights", "--out", tmp_path / "run"]
+    [case] = run_json("run", "lenet", *TINY, *options)["cases"]
+    run_json("inspect", tmp_path / "run")
+    assert trainmark("pack", tmp_path / "run", "--output", tmp_path / "run.tgz").returncode == 0
+    page = show(tab, tmp_path, "report", tmp_path / "run.tgz")
+    assert tab.traces("Accuracy of lenet")[0]["y"][-1] == case["accuracy"]["final"]["value"]
+    widths = page.locator(".pictures img").evaluate_all("every => every.map(one => one.naturalWidth)")
+    assert (len(widths), min(widths) > 0) == (23, True)
+
+
+def test_any_other_result_is_a_page_too(tab, tmp_path):
+    (tmp_path / "list.html").write_text(trainmark("list", "--format", "html").stdout)
+    open_file(tab, tmp_path / "list.html")
+    assert "translator" in tab.texts("td")

@@ -1,0 +1,176 @@
+"""The web view: its list, its guard, and runs that are followed, started and stopped in Chromium."""
+
+import html
+import http.client
+import json
+import os
+from urllib.parse import urlencode, urlsplit
+
+import psutil
+import pytest
+from commands import TINY, processes_naming, run_json, start, trainmark, wait_for, write_workload
+from runs import write_run
+
+HOSTILE = "<b onmouseover=x>&\"'é"
+
+
+def ask(address, route="", form=None, token=True, headers=(), **query):
+    parts = urlsplit(address)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=60)
+    target = f"/{route}?{urlencode(query, doseq=True)}&{parts.query * token}"
+    connection.request("GET" if form is None else "POST", target, form and urlencode(form, doseq=True), dict(headers))
+    answer = connection.getresponse()
+    return answer.status, html.unescape(answer.read().decode())
+
+
+def make(path, rate=100):
+    return write_run(path, lambda case, n: rate + n, workloads="wlm").path
+
+
+@pytest.fixture
+def runs(tmp_path):
+    root = tmp_path / "runs"
+    make(root / "before")
+    make(root / "deep" / HOSTILE, rate=200)
+    for name, change in {
+        "newer": lambda text: text.replace('"format": 1', '"format": 99', 1),
+        "cut": lambda text: text[:500],
+        "odd": lambda text: json.dumps({**json.loads(text), "setup": {**json.loads(text)["setup"], "stacks": {}}}),
+    }.items():
+        manifest = make(root / name) / "manifest.json"
+        manifest.write_text(change(manifest.read_text()))
+    next(make(root / "torn").glob("trials/*/002/rank0.jsonl")).write_text('{"event": "resu')
+    return root
+
+
+@pytest.mark.browser
+def test_the_list_shows_damage_filters_and_compares(runs, serve, tab):
+    page = tab.page
+    page.goto(serve(runs))
+    assert dict(zip(tab.texts(".run a"), tab.texts(".run b"), strict=True)) == {
+        "before": "complete",
+        f"deep/{HOSTILE}": "complete",
+        "newer": "newer format",
+        **dict.fromkeys(("cut", "odd", "torn"), "damaged"),
+    }
+    page.get_by_label("Filter").fill("COMPLETE wlm")
+    assert len(tab.texts(".run:visible")) == 2
+    for box in page.locator(".run:visible input").all():
+        box.check()
+    page.get_by_text("Compare two").click()
+    page.wait_for_selector(".js-plotly-plot")
+    assert tab.traces("The second run")[0]["x"][0] in (pytest.approx(205 / 105), pytest.approx(105 / 205))
+    page.get_by_role("link", name="History").click()
+    page.wait_for_selector("text=Rates over time")
+    page.get_by_role("link", name="Runs").click()
+    assert page.get_by_role("link", name="New run").count() == 0
+    page.get_by_role("link", name="newer").click()
+    page.wait_for_selector("text=from a newer trainmark")
+
+
+def test_only_loopback_with_the_token_and_from_its_own_pages(runs, serve):
+    address = serve(runs)
+    port = urlsplit(address).port
+    [bound] = [one.laddr.ip for one in psutil.net_connections() if one.status == "LISTEN" and one.laddr.port == port]
+    assert bound == "127.0.0.1"
+    for route in ("", "run", "state", "static/page.js"):
+        assert [ask(address, route, token=token, name="before")[0] for token in (True, False)] == [200, 403]
+    assert ask(address[:-1])[0] == ask(address + "%C3%A9")[0] == 403
+    for name, value, status in (
+        ("Origin", f"http://127.0.0.1:{port}", 200),
+        ("Origin", "http://127.0.0.1:9", 403),
+        ("Origin", "null", 403),
+        ("Sec-Fetch-Site", "same-site", 403),
+        ("Host", "localhost:9000", 200),  # a tunnel's near end
+        ("Host", f"rebound.invalid:{port}", 403),
+    ):
+        assert ask(address, headers={name: value})[0] == status, (name, value)
+    assert [ask(address, route, form={"workloads": "lenet"})[0] for route in ("start", "stop")] == [404, 404]
+
+
+def test_nothing_outside_the_folder_is_served(runs, serve, tmp_path):
+    outside = make(tmp_path / "outside")
+    (tmp_path / "secret").write_text("precious")
+    (runs / "link").symlink_to(outside)
+    leaky = write_run(runs / "leaky", lambda case, n: "failed", workloads="wlm").path
+    next(leaky.glob("trials/*/001")).joinpath("rank0.log").symlink_to(tmp_path / "secret")
+    os.mkfifo(next(make(runs / "pipe").glob("trials/*/001")) / "rank1.log")
+    address = serve(runs)
+    for name in ("../outside", str(outside), "link", "before/../../outside", "before\0"):
+        assert ask(address, "run", name=name)[0] == ask(address, "compare", name=["before", name])[0] == 404
+    assert ask(address, "static/..%2F..%2Fapp.py")[0] == 404
+    for name in ("leaky", "pipe"):
+        status, text = ask(address, "run", name=name)
+        assert (status, "link or a special file" in text, "precious" in text) == (200, True, False)
+    assert "precious" not in trainmark("report", leaky, "--format", "html").stdout
+
+
+def test_the_form_takes_no_free_command_or_path(serve, tmp_path):
+    own = write_workload(tmp_path, "own")
+    (tmp_path / "runs").mkdir()
+    address = serve(tmp_path / "runs", "--allow-run")
+    for name, value in (
+        ("workloads", own),
+        ("strategy", own),
+        ("data", tmp_path),
+        ("suite", tmp_path / "suite.toml"),
+        ("site", tmp_path / "site.toml"),
+        ("out", tmp_path / "elsewhere"),
+        ("batch", "1 --out=elsewhere"),
+        ("rounds", "0"),
+    ):
+        status, text = ask(address, "start", form={name: value})
+        assert (status, 'class="problem"' in text) == (400, True), name
+    assert ask(address, "stop", form={}, name="anything")[0] == 400
+    assert os.listdir(tmp_path / "runs") == []
+
+
+@pytest.mark.browser
+def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
+    changes = """
+    def loss(self, batch):
+        if self.steps == 1:
+            print("<i>hello</i> from the trial")
+        time.sleep(0.01)
+        return super().loss(batch)
+    """
+    (tmp_path / "runs").mkdir()
+    address, out, page = serve(tmp_path / "runs"), tmp_path / "runs" / "live", tab.page
+    with start("run", write_workload(tmp_path, "slow", changes), *TINY, "--soak", "6s", "--rounds", 2, "--out", out) as run:
+        wait_for((out / "manifest.json").exists)
+        page.goto(address)
+        page.get_by_role("link", name="live").click()
+        for seen in ("<i>hello</i> from the trial", "Rate so far", "Cores in use", "1 of 2 trials done, about"):
+            page.locator("#now").get_by_text(seen).wait_for()
+        assert not page.locator("#stop").is_visible()
+        page.locator("h1", has_text="slow: ").wait_for()
+        page.locator("#now").wait_for(state="hidden")
+        assert run.wait(60) == 0
+    assert not (out / "live.json").exists()
+
+
+@pytest.mark.browser
+def test_the_form_warns_starts_a_run_and_stops_it(serve, tab, tmp_path):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "site.toml").write_text('[stacks.other]\nenvironment = { PLANTED = "1" }\n')
+    page = tab.page
+    page.goto(serve(tmp_path / "runs", "--allow-run", "--site", tmp_path / "site.toml"))
+    page.get_by_role("link", name="New run").click()
+    for name in ("vae", "other", "jax"):
+        page.get_by_label(name, exact=True).check()
+    page.locator("#warnings", has_text="jax cannot run vae").wait_for()
+    page.get_by_label("jax", exact=True).uncheck()
+    page.locator("#warnings li").first.wait_for(state="detached")
+    page.get_by_label("Size").select_option("tiny")
+    page.get_by_label("Rounds").fill("500")
+    page.get_by_role("button", name="Start").click()
+    page.locator("h1", has_text="Not complete").wait_for()
+    page.locator("details .good, details.good").wait_for()
+    page.get_by_role("button", name="Stop").click()
+    page.locator("#now").wait_for(state="hidden")
+
+    [run] = (tmp_path / "runs").iterdir()
+    wait_for(lambda: not processes_naming(run))
+    report = run_json("report", run)
+    assert (report["complete"], report["rounds"], report["cases"][0]["id"]) == (False, 500, "vae-tiny-b8-fp32-r1-stack.other")
+    assert json.loads((run / "legs" / "001.json").read_text())["ended"]
