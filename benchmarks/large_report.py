@@ -34,7 +34,10 @@ def like_a_real_trial(folder):
     quietly(*TRAINMARK, "run", "lenet", "--quick", "--device=cpu", f"--out={folder}")
     [[trial]] = RunFolder.open(folder).read().trials.values()
     real, bare = trial.measurements[0], runs.measurements
-    kept = {name: getattr(real, name) for name in ("applied", "details", "kernels", "window_times", "peak_host_bytes")}
+    kept = {
+        name: getattr(real, name)
+        for name in ("applied", "details", "kernels", "window_times", "peak_host_bytes")
+    }
 
     def measurements(*arguments):
         part = [real.parts[0], dataclasses.replace(real.parts[0], curve=[])]
@@ -49,7 +52,9 @@ def like_a_real_trial(folder):
 def generate(path, hosts, options):
     names, chance = [f"n{number:04}" for number in range(hosts)], random.Random(0)
     curve = [Point(2.0 * n, 0.98, 70.0, 1400.0, 390.0) for n in range(5)]
-    cards = {f"GPU-{n}": DeviceTelemetry(0.98, 2**34, 71.0, 1400.0, 390.0, [], 1, curve) for n in range(DEVICES)}
+    cards = {
+        f"GPU-{n}": DeviceTelemetry(0.98, 2**34, 71.0, 1400.0, 390.0, [], 1, curve) for n in range(DEVICES)
+    }
     load = Load(0.0, Telemetry(40, 8.0, 0.0, 0.0, 200.0, cards))
     folder = runs.write_run(
         path,
@@ -62,7 +67,9 @@ def generate(path, hosts, options):
     )
     if "each_host" in options:
         links = [Link([one, other], 2e10) for one, other in zip(names[::2], names[1::2], strict=True)]
-        folder.add(1, Checks([Fingerprint("default", name, dict.fromkeys(cards, "same")) for name in names], links))
+        folder.add(
+            1, Checks([Fingerprint("default", name, dict.fromkeys(cards, "same")) for name in names], links)
+        )
 
 
 def report(path):
@@ -83,7 +90,9 @@ if __name__ == "__main__":
                 generate(path, hosts, options)
             pairs = paired_rounds(*(functools.partial(report, path) for path in paths.values()), ROUNDS)
             print(name)
-            for index, (what, unit, most) in enumerate((("time", "s", 30), ("memory", "GB", 1), ("HTML", "MB", 15))):
+            for index, (what, unit, most) in enumerate(
+                (("time", "s", 30), ("memory", "GB", 1), ("HTML", "MB", 15))
+            ):
                 met.append(show(f"  {what}", [large[index] for _, large in pairs], unit, at_most=most))
             growth = [large[0] / small[0] for small, large in pairs]
             met.append(show("  time over that for a quarter of the hosts", growth, "times", at_most=4))

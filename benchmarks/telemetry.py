@@ -8,13 +8,16 @@ import time
 import torch
 from paired import paired_rounds, show
 
+from trainmark.worker.protocol import Spec
 from trainmark.worker.telemetry.sampler import INTERVAL_SECONDS, sample_for_ever
 
 ROUNDS = 151
 
 if __name__ == "__main__":
     if (sampler := os.fork()) == 0:
-        sample_for_ever([os.getppid()], True, os.open(os.devnull, os.O_WRONLY))
+        sample_for_ever(
+            [os.getppid()], Spec("", "", "small", 1, "fp32", "cuda"), os.open(os.devnull, os.O_WRONLY)
+        )
     layer, images = torch.nn.Conv2d(64, 64, 3, padding=1), torch.randn(8, 64, 28, 28)
 
     def rate(number):

@@ -61,5 +61,9 @@ def test_the_search_ends_within_a_hundredth_of_the_limit(limit):
     assert len(tried) <= 20
 
 
+def test_a_time_out_ends_the_search():
+    assert list(search(64, lambda batch: "fits" if batch < 200 else "timeout: slow")) == [64, 128, 256]
+
+
 def test_a_failure_that_is_not_about_memory_ends_the_search():
     assert search(64, lambda batch: "failed: no such module") == {64: "failed: no such module"}

@@ -8,7 +8,7 @@ from commands import TINY, run_json, trainmark, write_workload
 from PIL import Image
 from runs import platform, write_run
 
-from trainmark.store.records import Checks
+from trainmark.store.records import Checks, Link
 from trainmark.worker.protocol import Load
 from trainmark.worker.telemetry.records import DeviceTelemetry, Point, Telemetry
 
@@ -32,12 +32,16 @@ def open_file(tab, path):
 
 
 def test_a_real_run_leaves_a_page_with_its_failure_and_a_command_that_repeats_a_case(tab, tmp_path):
-    broken = write_workload(tmp_path, "broken", f"def loss(self, batch):\n    print({HOSTILE!r})\n    raise KeyError('lost')")
+    broken = write_workload(
+        tmp_path, "broken", f"def loss(self, batch):\n    print({HOSTILE!r})\n    raise KeyError('lost')"
+    )
     options = ["--ranks", "1,2", "--batch", 4, "--steps", 4, "--rounds", 1, "--out", tmp_path / "run"]
     report = run_json("run", "lenet", broken, *TINY, *options, code=1)
     page = open_file(tab, tmp_path / "run" / "report.html")
     assert tab.texts("h1") == ["2 of 4 cases are not ok"]
-    assert {"Rates", "Scaling against the ideal", "Where a step's time goes", "Loss curves"} <= {*tab.texts("main > h2")}
+    assert {"Rates", "Scaling against the ideal", "Where a step's time goes", "Loss curves"} <= {
+        *tab.texts("main > h2")
+    }
     assert not {"Soak", "Hosts", "Accuracy curves", "Accelerators"} & {*tab.texts("main > h2")}
 
     failed, last = page.locator("details").first, page.locator("details").last
@@ -51,7 +55,9 @@ def test_a_real_run_leaves_a_page_with_its_failure_and_a_command_that_repeats_a_
 
 
 def test_the_score_leads_the_charts_hold_the_intervals_and_names_stay_text(tab, tmp_path):
-    (tmp_path / "s.toml").write_text(f'[workloads]\nvae = 1\n{json.dumps(HOSTILE)} = {{ workload = "wlm" }}\n')
+    (tmp_path / "s.toml").write_text(
+        f'[workloads]\nvae = 1\n{json.dumps(HOSTILE)} = {{ workload = "wlm" }}\n'
+    )
     curve = [Point(n, 0.9, 60.0 + n, None, 300.0) for n in range(4)]
     card = DeviceTelemetry(0.9, 2**30, 63, None, 300.0, ["thermal"], 1, curve)
     loads = {"n1": Load(0.0, Telemetry(9, 1.0, 0.0, 0.0, None, {"GPU-0": card}))}
@@ -74,8 +80,10 @@ def test_the_score_leads_the_charts_hold_the_intervals_and_names_stay_text(tab, 
 
 def test_a_fleet_has_a_map_and_every_case_opens(tab, tmp_path):
     options = {"workloads": "wlm", "hosts": "n[001-210]", "each_host": True, "rounds": 3}
-    folder = write_run(tmp_path / "run", lambda case, n: 50 if case.axes.host == "n077" else 100 + n, **options)
-    folder.add(1, Checks([], []))
+    folder = write_run(
+        tmp_path / "run", lambda case, n: 50 if case.axes.host == "n077" else 100 + n, **options
+    )
+    folder.add(1, Checks([], [Link([f"n{n:03}", f"n{n + 1:03}"], 1e9) for n in range(1, 210)]))
     page = show(tab, tmp_path, "report", tmp_path / "run")
     assert page.locator(".tiles > div").count() == 210
     assert "n077: wlm runs at 49% of the fleet's median" in " ".join(tab.texts("li"))
@@ -86,7 +94,10 @@ def test_a_fleet_has_a_map_and_every_case_opens(tab, tmp_path):
 
 def test_a_comparison_and_a_history(tab, tmp_path):
     for night in range(10):
-        write_run(tmp_path / "runs" / f"n{night}", lambda case, n, rate=100 - 30 * (night > 5) + night % 2: rate + n / 10)
+        write_run(
+            tmp_path / "runs" / f"n{night}",
+            lambda case, n, rate=100 - 30 * (night > 5) + night % 2: rate + n / 10,
+        )
     show(tab, tmp_path, "compare", tmp_path / "runs/n0", tmp_path / "runs/n8")
     assert tab.texts("h1")[0].startswith("The second run is slower: its score is 0.70")
     assert tab.traces("The second run over the first")[0]["x"] == pytest.approx([70.5 / 100.5] * 19)
@@ -100,8 +111,20 @@ def test_a_comparison_and_a_history(tab, tmp_path):
 def test_accuracy_and_the_inside_of_a_model_from_an_archive(tab, tmp_path):
     for number in range(40):
         (tmp_path / "set" / str(number % 2)).mkdir(parents=True, exist_ok=True)
-        Image.new("L", (16, 16), 200 * (number % 2) + number).save(tmp_path / "set" / str(number % 2) / f"{number}.png")
-    options = ["--data", tmp_path / "set", "--epochs", 3, "--rounds", 2, "--keep-weights", "--out", tmp_path / "run"]
+        Image.new("L", (16, 16), 200 * (number % 2) + number).save(
+            tmp_path / "set" / str(number % 2) / f"{number}.png"
+        )
+    options = [
+        "--data",
+        tmp_path / "set",
+        "--epochs",
+        3,
+        "--rounds",
+        2,
+        "--keep-weights",
+        "--out",
+        tmp_path / "run",
+    ]
     [case] = run_json("run", "lenet", *TINY, *options)["cases"]
     run_json("inspect", tmp_path / "run")
     assert trainmark("pack", tmp_path / "run", "--output", tmp_path / "run.tgz").returncode == 0

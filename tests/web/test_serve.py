@@ -18,7 +18,9 @@ def ask(address, route="", form=None, token=True, headers=(), **query):
     parts = urlsplit(address)
     connection = http.client.HTTPConnection(parts.netloc, timeout=60)
     target = f"/{route}?{urlencode(query, doseq=True)}&{parts.query * token}"
-    connection.request("GET" if form is None else "POST", target, form and urlencode(form, doseq=True), dict(headers))
+    connection.request(
+        "GET" if form is None else "POST", target, form and urlencode(form, doseq=True), dict(headers)
+    )
     answer = connection.getresponse()
     return answer.status, html.unescape(answer.read().decode())
 
@@ -35,7 +37,9 @@ def runs(tmp_path):
     for name, change in {
         "newer": lambda text: text.replace('"format": 1', '"format": 99', 1),
         "cut": lambda text: text[:500],
-        "odd": lambda text: json.dumps({**json.loads(text), "setup": {**json.loads(text)["setup"], "stacks": {}}}),
+        "odd": lambda text: json.dumps(
+            {**json.loads(text), "setup": {**json.loads(text)["setup"], "stacks": {}}}
+        ),
     }.items():
         manifest = make(root / name) / "manifest.json"
         manifest.write_text(change(manifest.read_text()))
@@ -53,7 +57,7 @@ def test_the_list_shows_damage_filters_and_compares(runs, serve, tab):
         "newer": "newer format",
         **dict.fromkeys(("cut", "odd", "torn"), "damaged"),
     }
-    page.get_by_label("Filter").fill("COMPLETE wlm")
+    page.get_by_label("Filter").fill("INTERVAL wlm")
     assert len(tab.texts(".run:visible")) == 2
     for box in page.locator(".run:visible input").all():
         box.check()
@@ -71,7 +75,9 @@ def test_the_list_shows_damage_filters_and_compares(runs, serve, tab):
 def test_only_loopback_with_the_token_and_from_its_own_pages(runs, serve):
     address = serve(runs)
     port = urlsplit(address).port
-    [bound] = [one.laddr.ip for one in psutil.net_connections() if one.status == "LISTEN" and one.laddr.port == port]
+    [bound] = [
+        one.laddr.ip for one in psutil.net_connections() if one.status == "LISTEN" and one.laddr.port == port
+    ]
     assert bound == "127.0.0.1"
     for route in ("", "run", "state", "static/page.js"):
         assert [ask(address, route, token=token, name="before")[0] for token in (True, False)] == [200, 403]
@@ -136,11 +142,18 @@ def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
     """
     (tmp_path / "runs").mkdir()
     address, out, page = serve(tmp_path / "runs"), tmp_path / "runs" / "live", tab.page
-    with start("run", write_workload(tmp_path, "slow", changes), *TINY, "--soak", "6s", "--rounds", 2, "--out", out) as run:
+    with start(
+        "run", write_workload(tmp_path, "slow", changes), *TINY, "--soak", "6s", "--rounds", 2, "--out", out
+    ) as run:
         wait_for((out / "manifest.json").exists)
         page.goto(address)
         page.get_by_role("link", name="live").click()
-        for seen in ("<i>hello</i> from the trial", "Rate so far", "Cores in use", "1 of 2 trials done, about"):
+        for seen in (
+            "<i>hello</i> from the trial",
+            "Rate so far",
+            "Cores in use",
+            "1 of 2 trials done, about",
+        ):
             page.locator("#now").get_by_text(seen).wait_for()
         assert not page.locator("#stop").is_visible()
         page.locator("h1", has_text="slow: ").wait_for()
@@ -172,5 +185,9 @@ def test_the_form_warns_starts_a_run_and_stops_it(serve, tab, tmp_path):
     [run] = (tmp_path / "runs").iterdir()
     wait_for(lambda: not processes_naming(run))
     report = run_json("report", run)
-    assert (report["complete"], report["rounds"], report["cases"][0]["id"]) == (False, 500, "vae-tiny-b8-fp32-r1-stack.other")
+    assert (report["complete"], report["rounds"], report["cases"][0]["id"]) == (
+        False,
+        500,
+        "vae-tiny-b8-fp32-r1-stack.other",
+    )
     assert json.loads((run / "legs" / "001.json").read_text())["ended"]

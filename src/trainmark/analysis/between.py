@@ -10,6 +10,7 @@ from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.weights import leads_against
 from trainmark.errors import UserError
+from trainmark.plan.cases import Axes
 from trainmark.store.records import FORMAT, Run, Setup
 from trainmark.system import differences
 from trainmark.system.differences import Difference
@@ -101,13 +102,17 @@ def _require_comparable(baseline: Run, other: Run) -> tuple[Setup, Setup]:
     return first.setup, second.setup
 
 
+def _as_asked(axes: Axes) -> Axes:
+    return dataclasses.replace(axes, copies=1, batch=0 if axes.largest_batch else axes.batch)
+
+
 def _match(
     baseline: Sequence[CaseResult], other: Sequence[CaseResult]
 ) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
     """By their axes, whatever the copies. A workload with just one case in each run is matched anyway."""
     for workload in dict.fromkeys(case.workload for case in (*baseline, *other)):
         left, right = (
-            {dataclasses.replace(case.axes, copies=1): case for case in cases if case.workload == workload}
+            {_as_asked(case.axes): case for case in cases if case.workload == workload}
             for cases in (baseline, other)
         )
         if len(left) == len(right) == 1:

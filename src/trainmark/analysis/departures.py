@@ -18,9 +18,10 @@ from trainmark.worker.protocol import Description
 _LEAST_WINDOW_SHARE = 0.25
 
 
-def _work_of(case: Case) -> tuple[object, ...]:
+def _work_of(case: Case, plan: Plan) -> tuple[object, ...]:
     axes = dataclasses.replace(case.axes, stack="", host=None)  # the software is the vendor's to choose
     axes = dataclasses.replace(axes, batch=0) if axes.largest_batch else axes
+    axes = dataclasses.replace(axes, ranks=0) if case.definition.joins_ranks and not plan.ranks else axes
     return (
         case.workload,
         axes,
@@ -47,7 +48,7 @@ def _cases(plan: Plan, suite: Suite, setup: Setup) -> Iterator[str]:
     except (KeyError, UserError):
         yield "it did not run the plan's workloads on the plan's data"
         return
-    wanted, ran = ({_work_of(case): case.id for case in some} for some in (expected, setup.cases))
+    wanted, ran = ({_work_of(case, plan): case.id for case in some} for some in (expected, setup.cases))
     yield from (f"{name} is missing or was changed" for work, name in wanted.items() if work not in ran)
     yield from (
         f"{name} is not in the plan"

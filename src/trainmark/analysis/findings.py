@@ -145,6 +145,17 @@ def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
         yield Finding(
             "unchecked", "No stack has PyTorch, so the devices' arithmetic and the links were not checked."
         )
+    found: dict[str, set[int]] = collections.defaultdict(set)
+    for case in (case for case in setup.cases if case.axes.largest_batch):
+        found[case.workload].add(case.axes.batch)
+    for workload, batches in found.items():
+        if len(batches) > 1:
+            yield Finding(
+                "batches",
+                f"The cases of {workload} found different largest batches "
+                f"({', '.join(map(str, sorted(batches)))}), "
+                "so their ratios include what the batch itself does.",
+            )
     for attempt in run.attempts:
         for first in attempt.cases if not attempt.hosts else []:
             yield Finding(

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from trainmark.errors import UserError
 from trainmark.launch.fleet import Fleet
 from trainmark.launch.jobs import drive
 from trainmark.launch.networks import trace_networks
@@ -24,7 +25,12 @@ def search(first: int, attempt: Callable[[int], str]) -> dict[int, str]:
     while True:
         fitting = max((batch for batch, outcome in tried.items() if outcome == FITS), default=0)
         failing = min((batch for batch, outcome in tried.items() if outcome != FITS), default=None)
-        if fitting >= _MOST_BATCH or (failing and failing - fitting <= max(1, _CLOSE_ENOUGH * fitting)):
+        is_slow = any(outcome.startswith("timeout") for outcome in tried.values())  # each would cost as much
+        if (
+            is_slow
+            or fitting >= _MOST_BATCH
+            or (failing and failing - fitting <= max(1, _CLOSE_ENOUGH * fitting))
+        ):
             return tried
         batch = (fitting + failing) // 2 if failing else 2 * fitting
         tried[batch] = attempt(batch)
@@ -45,7 +51,14 @@ def with_largest_batches(fleet: Fleet, setup: Setup, plan: Plan, say: Callable[[
 
         def attempt(batch: int) -> str:
             own = _with_batch(case, batch)
-            network = trace_networks(fleet, brief, plan, [(own, 1)], lambda message: None).get((own.id, 1))
+            try:
+                network = trace_networks(fleet, brief, plan, [(own, 1)], lambda message: None).get(
+                    (own.id, 1)
+                )
+            except UserError as error:
+                if batch == case.axes.batch:
+                    raise
+                return f"failed: {error}"
             trial = RunningTrial(own, batch, brief, plan, fleet, nodes, network, trying=True)
             drive([trial.job] if trial.job else [], fleet.workshop.tick)
             fleet.workshop.tick()  # a failure that a signal caused must not count

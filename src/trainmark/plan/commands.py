@@ -11,7 +11,9 @@ _WHERE = ("site", "ranks_per_node", "launcher", "interface", "rendezvous")
 
 def _flags(options: dict[str, object]) -> list[str]:
     given = {name: value for name, value in options.items() if value is not None and value is not False}
-    return [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in given.items()]
+    return [
+        f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in given.items()
+    ]
 
 
 def _where(case: Case, plan: Plan, device: str) -> dict[str, object]:
@@ -32,11 +34,17 @@ def _work(case: Case, plan: Plan, device: str) -> dict[str, object]:
         "precision": axes.precision,
         "ranks": axes.ranks,
         "copies": axes.copies if axes.ranks == 1 and (device != "cpu" or axes.copies > 1) else None,
-        **{name: getattr(axes, name) for name in _AXES if plan.site or getattr(axes, name) != getattr(usual, name)},
+        **{
+            name: getattr(axes, name)
+            for name in _AXES
+            if plan.site or getattr(axes, name) != getattr(usual, name)
+        },
         "cold": axes.cold,
     }
     if case.strategy_digest:
-        options["strategy"] = case.strategy.definition + (f":{case.strategy.megabytes}" if case.strategy.megabytes else "")
+        options["strategy"] = case.strategy.definition + (
+            f":{case.strategy.megabytes}" if case.strategy.megabytes else ""
+        )
     if axes.ranks == 1:
         options.pop("link_rate", None)
     length = ("epochs", "target_accuracy") if plan.tests_accuracy else ("seconds", "steps", "soak")
@@ -47,7 +55,11 @@ def _work(case: Case, plan: Plan, device: str) -> dict[str, object]:
 def command_for(case: Case, plan: Plan, device: str) -> str:
     axes, where = case.axes, _where(case, plan, device)
     if plan.synthetic:
-        own = {**plan.synthetic.model_dump(), "ranks": axes.ranks, "stack": axes.stack if plan.stack else None}
+        own = {
+            **plan.synthetic.model_dump(),
+            "ranks": axes.ranks,
+            "stack": axes.stack if plan.stack else None,
+        }
         return shlex.join(["trainmark", "synthetic", *_flags({**own, **where})])
     workload = case.definition.definition if case.definition.definition in plan.workloads else case.workload
     named = dict.fromkeys([axes.data, case.source])

@@ -229,6 +229,8 @@ def expand(
         )
     if plan.copies and plan.copies > 1 and plan.ranks not in ([], [1]):
         raise UserError("--copies is for cases of one rank. Leave out --copies or --ranks.")
+    if plan.shapes_links and (probe := next((one for one in selected if one.definition.joins_ranks), None)):
+        raise UserError(f"{probe.name} measures the machine's own links. Run it without --link-rate.")
     for data in plan.data:
         if (source := sources.get(data.name)) and not any(
             source.serves(one.definition.reads) for one in selected

@@ -48,7 +48,8 @@ def _estimate(plan: Plan, suite: Suite, devices: int | None) -> tuple[int, float
         compiled = [case.axes.framework for case in found if case.axes.framework != TORCH]
         preparing += _PARITY_SECONDS * len(set(compiled)) * (len(plan.framework) > 1)
         compiled += [TORCH for case in found if case.axes.tuning == "compiled"]
-        preparing += _SEARCH_SECONDS * sum(case.axes.largest_batch for case in found)
+        searches = [case.axes.tuning for case in found if case.axes.largest_batch]
+        preparing += _SEARCH_SECONDS * (len(searches) + 3 * searches.count("compiled"))
         preparing += _COMPILE_SECONDS * len(compiled) * timing(plan, size).rounds
     times = timing(plan, size)
     return (

@@ -105,5 +105,6 @@ def place(processes: int, widest: int, nodes: Sequence[Node], device: str) -> li
                 near[local] if near else list(node.cpus[first : first + width]),
                 0 if device == "cpu" else local,
             )
-            seats.append(Seat(len(seats), node.name, index, cpus, threads, cores, bool(near)))
+            is_near = bool(near) and set(cpus) <= set(node.near_cpus[local])
+            seats.append(Seat(len(seats), node.name, index, cpus, threads, cores, is_near))
     return seats

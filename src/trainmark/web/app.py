@@ -125,7 +125,9 @@ class Site:
         usable = [one.name for one in entries if one.has_results]
         skipped = [f"{one.name}: {one.answer}" for one in entries if not one.has_results]
         names = [name for name in self._names(request) if name] or usable
-        found = make_history((self._library.read(self._find(name)) for name in names), skipped if names is usable else [])
+        found = make_history(
+            (self._library.read(self._find(name)) for name in names), skipped if names is usable else []
+        )
         if not found.series:
             raise UserError("No run has results yet.")
         return self._page(history_page(found))
@@ -174,6 +176,4 @@ def make_app(root: Path, token: str, starter: Starter | None) -> Starlette:
             Route(f"/{name}", getattr(site, name), methods=["POST"]) for name in ("warnings", "start", "stop")
         ]
     middleware = [Middleware(Guard, token=token), Middleware(GZipMiddleware, compresslevel=3)]
-    return Starlette(
-        routes=routes, middleware=middleware, exception_handlers={UserError: site.refuse}
-    )
+    return Starlette(routes=routes, middleware=middleware, exception_handlers={UserError: site.refuse})

@@ -109,9 +109,7 @@ class Starter:
             if is_own and not all(installed_version(package, package) for package in known.packages):
                 found.append(f"{known.title} is not installed. Run {known.install_command(sys.executable)}.")
             if lacking or not workloads:
-                found.append(
-                    f"{name} cannot run {', '.join(lacking) or 'most of a suite'}: only convolutional classifiers."
-                )
+                found.append(f"{name} cannot run {', '.join(lacking) or 'most of a suite'}.")
             for strategy, loader in itertools.product(
                 options.get("strategy", ["ddp"]), options.get("loader", ["fast"])
             ):

@@ -30,7 +30,7 @@ from typing import Any, Callable, NoReturn
 from . import processes, tasks
 from .host.load import LoadWatch, count_oom_kills
 from .preload import preload
-from .protocol import MARK, UnsupportedError
+from .protocol import MARK, Spec, UnsupportedError
 from .shaping import Network, make_network
 from .telemetry.sampler import parse_sample, sample_for_ever
 
@@ -73,7 +73,7 @@ class Agent:
         self._network: Network | None = None
         self._load: LoadWatch | None = None
         self._samples: _Lines | None = None
-        self._oom_kills = 0
+        self._sampler = self._oom_kills = 0
         self._forks = False
         self._wake_fds = os.pipe()
         self._patience_seconds = math.inf
@@ -169,10 +169,10 @@ class Agent:
             self._children[pid] = _Child(member["process"], events)
         self._let_go()
         if members[0]["task"] == "trial":
-            has_accelerators = members[0]["arguments"]["spec"]["device"] != "cpu"
-            self._samples = self._fork(
-                functools.partial(sample_for_ever, [*self._children], has_accelerators)
-            )[1]
+            spec = Spec.from_json(members[0]["arguments"]["spec"])
+            self._sampler, self._samples = self._fork(
+                functools.partial(sample_for_ever, [*self._children], spec)
+            )
 
     def _fork(self, life: Callable[[int], None]) -> tuple[int, _Lines]:
         """The child is given the end of a pipe to write to."""
@@ -250,10 +250,11 @@ class Agent:
             )
         if self._load and not self._children:
             watch, self._load = self._load, None
-            self._sweep()  # the sampler too
             if self._samples:
+                processes.kill_group(self._sampler)
                 os.close(self._samples.fd)
                 self._samples = None
+            self._sweep()
             self._send({"event": "idle", "load": dataclasses.asdict(watch.finish())})
 
     def _sweep(self) -> None:

@@ -15,7 +15,8 @@ Products = Callable[[int], Callable[[int], None]]
 _LEAST_SIDE = 128
 _MOST_SIDE = {"full": (4096, 8192), "small": (2048, 4096), "tiny": (256, 256)}  # on a CPU, and elsewhere
 _SHARE_OF_WINDOW, _MOST_SECONDS = 0.05, 0.5
-_LEAST_PATIENCE_SECONDS = 0.05  # or a busy machine's pauses would keep the matrices small
+_PRODUCTS_TO_DOUBLE = 32  # that must fit the budget; they are four of twice the side
+_PAUSE_SECONDS = 0.008  # a busy machine pauses so long, which must not keep the matrices small
 
 
 def _seconds(run: Callable[[int], None], count: int) -> float:
@@ -27,14 +28,13 @@ def _seconds(run: Callable[[int], None], count: int) -> float:
 def matmul_rate(products: Products, spec: Spec) -> float | None:
     """FLOP/s, or None if the model has left no room. Emulated precisions are slow, so the side grows."""
     budget, side = min(_SHARE_OF_WINDOW * spec.window_seconds, _MOST_SECONDS), _LEAST_SIDE
+    most_side = _MOST_SIDE[spec.size][spec.device != "cpu"]
     try:
         while True:
             run = products(side)
             run(1)
             each = min(_seconds(run, 1) for _ in range(2))
-            if side >= _MOST_SIDE[spec.size][spec.device != "cpu"] or 8 * each > max(
-                budget, _LEAST_PATIENCE_SECONDS
-            ):
+            if side >= most_side or each > max(budget / _PRODUCTS_TO_DOUBLE, _PAUSE_SECONDS):
                 count = math.ceil(budget / each)
                 return float(2 * side**3 * count / _seconds(run, count))
             side *= 2

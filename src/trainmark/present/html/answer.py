@@ -83,7 +83,9 @@ def _outcomes(report: Report) -> list[str]:
     if report.fleet:
         median = [f"The median host's score is {with_interval(report.score)}."] if report.score else []
         return [*_few(fault_lines(report.fleet), "bad hosts, below"), *median]
-    failures = [f"{one.id}: {one.status}: {one.reason}" for one in report.cases if one.status not in ("ok", "pending")]
+    failures = [
+        f"{one.id}: {one.status}: {one.reason}" for one in report.cases if one.status not in ("ok", "pending")
+    ]
     ran = {case.workload for case in report.cases}
     scores = [score_sentence(entry) for entry in report.scores if ran.issuperset(entry.missing)]
     clear = [one for one in report.comparisons if one.verdict in ("faster", "slower")]
@@ -100,7 +102,9 @@ def findings(report: Report) -> list[str]:
     kinds = collections.defaultdict(list)
     for one in report.findings:
         kinds[one.kind].append(one)
-    fewer = dataclasses.replace(report, findings=[one for own in kinds.values() for one in own[:_MOST_SENTENCES]])
+    fewer = dataclasses.replace(
+        report, findings=[one for own in kinds.values() for one in own[:_MOST_SENTENCES]]
+    )
     left_out = len(report.findings) - len(fewer.findings)
     return [
         *([] if report.complete or not report.cases else [INCOMPLETE]),

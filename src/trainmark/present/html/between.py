@@ -7,11 +7,11 @@ import os
 from trainmark.analysis.between import RunComparison
 from trainmark.analysis.history import History, Series
 from trainmark.analysis.intervals import UNPAIRED_MARGIN
+from trainmark.analysis.steps import LEAST_EARLIER_RUNS
 from trainmark.present import comparison, history
 from trainmark.present.document import Heading, Items, count, number
 from trainmark.present.html import figures
-from trainmark.present.html.blocks import Chart, Charts, Page, Part, titled
-from trainmark.analysis.steps import LEAST_EARLIER_RUNS
+from trainmark.present.html.blocks import Chart, Page, Part, titled
 from trainmark.present.html.charts import several
 from trainmark.present.html.figures import FROM_ZERO, GREY, VERDICT_COLOURS, Line, Row
 from trainmark.present.report import with_interval
@@ -63,7 +63,11 @@ def comparison_page(runs: RunComparison) -> Page:
         *tables,
     ]
     tone = (
-        "bad" if verdicts["slower"] else "warn" if doubts or verdicts["unclear"] or verdicts["not compared"] else "good"
+        "bad"
+        if verdicts["slower"]
+        else "warn"
+        if doubts or verdicts["unclear"] or verdicts["not compared"]
+        else "good"
     )
     title = f"{os.path.basename(runs.other)} against {os.path.basename(runs.baseline)}"
     return Page(title, answer, tone, f"{first}. {second}.", parts)
@@ -91,7 +95,10 @@ def _series(series: Series) -> Chart:
 
 def _history_answer(found: History, troubled: list[Series], runs: int) -> tuple[str, str]:
     if troubled:
-        return f"{len(troubled)} of {count(len(found.series), 'case')} slow or failed in the latest run", "bad"
+        return (
+            f"{len(troubled)} of {count(len(found.series), 'case')} slow or failed in the latest run",
+            "bad",
+        )
     if steps := sum(len(one.steps) for one in found.series):
         return f"{count(steps, 'lasting step')} in {count(runs, 'run')}", "warn"
     if max(len(one.points) for one in found.series) <= LEAST_EARLIER_RUNS:
@@ -100,7 +107,11 @@ def _history_answer(found: History, troubled: list[Series], runs: int) -> tuple[
 
 
 def history_page(found: History) -> Page:
-    times = {point.run: datetime.datetime.fromisoformat(point.created).timestamp() for one in found.series for point in one.points}
+    times = {
+        point.run: datetime.datetime.fromisoformat(point.created).timestamp()
+        for one in found.series
+        for point in one.points
+    }
     latest = max(times, key=lambda run: (times[run], run))
     troubled = [
         one
@@ -111,5 +122,9 @@ def history_page(found: History) -> Page:
     first = {id(one) for one in troubled}
     ordered = sorted(found.series, key=lambda one: (id(one) not in first, not one.steps))
     table, rest = _split([*history.HISTORY.document(found)])
-    parts = [*rest, *titled("Rates over time", [several(map(_series, ordered), _MOST_SERIES)]), *titled("Every case", table)]
+    parts = [
+        *rest,
+        *titled("Rates over time", [several(map(_series, ordered), _MOST_SERIES)]),
+        *titled("Every case", table),
+    ]
     return Page("History", *_history_answer(found, troubled, len(times)), "", parts)

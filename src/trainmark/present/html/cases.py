@@ -31,8 +31,8 @@ def _pairs(facts: Mapping[str, Any]) -> str:
 
 def _facts(claim: str, check: Mapping[str, Any]) -> str:
     if claim == "precision":
-        return (
-            f"{check['share']:.0%} of the arithmetic was {check['asked']}" + ", emulated" * bool(check["emulated"])
+        return f"{check['share']:.0%} of the arithmetic was {check['asked']}" + ", emulated" * bool(
+            check["emulated"]
         )
     if claim == "device":
         return f"{check['share']:.0%} of the arithmetic ran on {', '.join(check['models'])}"
@@ -54,7 +54,7 @@ def _evidence(evidence: Mapping[str, Any]) -> Iterator[list[str]]:
         yield [
             "window",
             f"{window['steps']:,} steps in {number(window['seconds'])} s, "
- f"after {window['warmup_steps']} to warm up",
+            f"after {window['warmup_steps']} to warm up",
         ]
     yield from (
         [name, _pairs(evidence[name])] for name in ("applied", "details", "strategy") if evidence.get(name)

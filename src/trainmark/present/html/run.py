@@ -108,7 +108,7 @@ def _machine(report: Report) -> Table:
         [
             "processor",
             f"{host.cpu_model}, {count(host.usable_cores, 'usable core')}, "
- f"{number(host.memory_bytes / 2**30)} GB",
+            f"{number(host.memory_bytes / 2**30)} GB",
         ],
         *(["accelerator", f"{card.model}, driver {card.driver}"] for card in host.cards[:1]),
         ["run", report.run],
@@ -140,7 +140,11 @@ def page_of(report: Report, folder: Path) -> Page:
         ),
         *titled("The machine", [_machine(report)]),
     ]
-    about = text.about(report) if report.platform else "It is queued, is looking at its hosts, or was stopped before any trial."
+    about = (
+        text.about(report)
+        if report.platform
+        else "It is queued, is looking at its hosts, or was stopped before any trial."
+    )
     return Page(f"Run {os.path.basename(report.run)}", *answer.headline(report), about, parts)
 
 

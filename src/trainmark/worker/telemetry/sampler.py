@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..host.machine import allowed_cpus
+from ..protocol import Spec
 from . import cpu
 from .amd import AmdCards
 from .nvidia import NvidiaCards
 from .records import Reading, Sample
 
-INTERVAL_SECONDS = 0.25
-_SLOWING, _LONGEST_INTERVAL_SECONDS = 240, 30.0  # a long trial is sampled less and less often
+INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS = 0.25, 30.0
+_SAMPLES_IN_A_LONG_WINDOW, _INTERVAL_TO_AN_ACCURACY_SECONDS = 500, 2.0
 
 
 class Sampler:
@@ -36,13 +37,17 @@ class Sampler:
         return Sample(time.time(), devices, busy, trial, time.process_time(), joules)
 
 
-def sample_for_ever(pids: Sequence[int], has_accelerators: bool, fd: int) -> NoReturn:
-    sampler, start = Sampler(pids, has_accelerators), time.monotonic()
+def sample_for_ever(pids: Sequence[int], spec: Spec, fd: int) -> NoReturn:
+    """At even intervals, so that a mean over samples is a mean over time."""
+    sampler = Sampler(pids, has_accelerators=spec.device != "cpu")
+    interval = max(INTERVAL_SECONDS, spec.window_seconds / _SAMPLES_IN_A_LONG_WINDOW)
+    interval = (
+        _INTERVAL_TO_AN_ACCURACY_SECONDS if spec.tests_accuracy else min(interval, _LONGEST_INTERVAL_SECONDS)
+    )
     with os.fdopen(fd, "w", buffering=1, encoding="utf-8") as pipe:
         while True:
             pipe.write(json.dumps(dataclasses.asdict(sampler.sample())) + "\n")
-            slowed = min((time.monotonic() - start) / _SLOWING, _LONGEST_INTERVAL_SECONDS)
-            time.sleep(max(INTERVAL_SECONDS, slowed))
+            time.sleep(interval)
 
 
 def parse_sample(fields: dict[str, Any]) -> Sample:

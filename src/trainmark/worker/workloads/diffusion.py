@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,7 +16,7 @@ CHANNELS, PATCH_SIDE, CLASSES, TIMES, FREQUENCIES = 4, 2, 1000, 1000, 128
 
 
 def waves(places: Tensor, count: int) -> Tensor:
-    angles = places[:, None] * 10_000 ** (-torch.arange(count, device=places.device) / count)
+    angles = places[:, None] * (torch.arange(count, device=places.device) * (-math.log(10_000) / count)).exp()
     return torch.cat([angles.cos(), angles.sin()], 1)
 
 

@@ -42,6 +42,11 @@ def identify(device: torch.device) -> Device:
     return cards.describe_gpu(properties.name, device.index, properties.total_memory, own_id, address)
 
 
+def forget_peak_memory(device: torch.device) -> None:
+    if has_streams(device) and hasattr(module(device), "reset_peak_memory_stats"):
+        module(device).reset_peak_memory_stats(device)
+
+
 def peak_memory_bytes(device: torch.device) -> int | None:
     read = getattr(module(device), "max_memory_allocated", None) if has_streams(device) else None
     return read(device) if read else None

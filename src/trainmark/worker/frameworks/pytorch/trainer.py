@@ -128,3 +128,4 @@ class TorchTrainer(devices.Clock):
     def open_window(self) -> None:
         for learner in self.learners.values():
             learner.open_window()
+        devices.forget_peak_memory(self.device)  # of autotuning, and of the step before compiling
