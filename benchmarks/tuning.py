@@ -25,7 +25,7 @@ def resnet():
 
 
 def every_workload():
-    names = [name for name, one in catalog.built_in().items() if one.trains]
+    names = [name for name, one in catalog.built_in().items() if one.trains] + ["resnet18", "resnet50"]
     report = report_of(
         *names, "--size=small", "--ranks=1", "--quick", "--seconds=0.6", f"--rounds={SHORT_ROUNDS}", AXIS
     )

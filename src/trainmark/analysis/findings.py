@@ -141,7 +141,7 @@ def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
         used = {one.member.host for trials in run.trials.values() for t in trials for one in t.measurements}
         if used and max(case.axes.ranks for case in setup.cases) == 1:
             yield Finding("idle hosts", f"No case used {fold(given - used)}. Give --ranks or --each-host.")
-    if run.checks and not any(one.fingerprints for one in run.checks):
+    if run.checks and not any(one.software.packages.get("torch") for one in setup.stacks.values()):
         yield Finding(
             "unchecked", "No stack has PyTorch, so the devices' arithmetic and the links were not checked."
         )

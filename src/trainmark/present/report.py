@@ -66,7 +66,7 @@ def about(report: Report) -> str:
     return (
         f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
         f"{count(report.rounds or 0, 'round')} on {report.device_model} ({_device(report)}), "
-        f"{', '.join(releases)}, {report.created}."
+        f"{', '.join(releases)}, {report.created.replace('T', ' ')}."
     )
 
 

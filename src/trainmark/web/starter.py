@@ -61,7 +61,7 @@ class Starter:
             Field("size", "Size", "one", SIZES),
             Field("device", "Device", "one", ("cpu", *ACCELERATORS)),
             Field("rounds", "Rounds", "numbers"),
-            Field("seconds", "Seconds a window", "numbers"),
+            Field("seconds", "Window, seconds", "numbers"),
             Field("batch", "Batches, or max", "numbers"),
             Field("ranks", "Ranks", "numbers"),
             Field("precision", "Precision", "some", PRECISIONS),

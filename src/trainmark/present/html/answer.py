@@ -8,7 +8,7 @@ from trainmark.analysis.report import Report
 from trainmark.present.acceptance import fault_lines
 from trainmark.present.accuracy import misses
 from trainmark.present.document import count, names, number, span
-from trainmark.present.html.charts import places
+from trainmark.present.html.charts import describe_value, places
 from trainmark.present.parity import sentence
 from trainmark.present.report import INCOMPLETE, notes, score_sentence, with_interval
 
@@ -18,13 +18,11 @@ _MOST_SENTENCES = 12
 def _compared(report: Report, one: Comparison) -> str:
     own = [case for case in report.cases if case.workload == one.workload]
     place = places(own, (one.axis,))[one.other_case]
-    sides = [
-        f"{one.axis} {value}" if isinstance(value, int) else str(value) for value in (one.other, one.baseline)
-    ]
+    sides = [describe_value(one.axis, value) for value in (one.other, one.baseline)]
     interval = "" if one.ratio.low is None else f" ({span(one.ratio.low, one.ratio.high)})"
-    verdict = {"same": "the same", "unclear": "no clear difference"}.get(one.verdict, one.verdict)
+    verdict = {"same": "the same", "unclear": "not settled"}.get(one.verdict, one.verdict)
     doubt = f", but parity {one.parity}" if one.parity not in (None, "passed") else ""
-    ratio = f"{sides[0]} runs at {number(one.ratio.value)} times the rate of {sides[1]}{interval}"
+    ratio = f"{sides[0]} at {number(one.ratio.value)} times the rate of {sides[1]}{interval}"
     return f"{one.workload}{place and f' ({place})'}: {ratio}, {verdict}{doubt}"
 
 
@@ -32,6 +30,10 @@ def _result(report: Report) -> str:
     rated = [case for case in report.cases if case.rate]
     if report.score:
         return f"{'Modified score' if report.score.modified else 'Score'} {with_interval(report.score)}"
+    if finals := sorted(case.accuracy.final.value for case in rated if case.accuracy):
+        return "Accuracy on held-out images: " + " to ".join(
+            dict.fromkeys(f"{finals[n]:.1%}" for n in (0, -1))
+        )
     if len(report.comparisons) == 1:
         return _compared(report, report.comparisons[0])
     if report.comparisons:
@@ -90,7 +92,7 @@ def _outcomes(report: Report) -> list[str]:
     scores = [score_sentence(entry) for entry in report.scores if ran.issuperset(entry.missing)]
     clear = [one for one in report.comparisons if one.verdict in ("faster", "slower")]
     differences = [f"{_compared(report, one)}." for one in clear[:_MOST_SENTENCES]]
-    is_headline = len(report.comparisons) == 1 and report.passed and not report.score
+    is_headline = len(clear) == 1 and headline(report)[0] == _compared(report, clear[0])
     return [
         *_few(failures, "cases that are not ok, below"),
         *(_few(scores, "scores") if len(scores) > 1 or not (report.score and report.passed) else []),

@@ -92,6 +92,7 @@ def _rate(case: CaseResult) -> str:
 def case_folds(report: Report, logs: Mapping[str, str]) -> Folds:
     """Those that went wrong come first."""
     stacks = {one.stack: f"{one.stack}: {_pairs(one.versions)}" for one in report.stacks}
+    faulty = {host.name for host in report.fleet.hosts if host.faults} if report.fleet else set()
     tones = {"ok": "good", "pending": "", "unsupported": "warn"}
     return Folds(
         [
@@ -100,6 +101,9 @@ def case_folds(report: Report, logs: Mapping[str, str]) -> Folds:
                 _content(case, stacks.get(case.ran_in, case.ran_in), logs.get(case.id)),
                 tones.get(case.status, "bad"),
             )
-            for case in sorted(report.cases, key=lambda case: case.status in ("ok", "pending"))
+            for case in sorted(
+                report.cases,
+                key=lambda case: (case.status in ("ok", "pending"), case.axes.host not in faulty),
+            )
         ]
     )

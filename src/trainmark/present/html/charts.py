@@ -17,6 +17,12 @@ from trainmark.present.html.figures import FROM_ZERO, GREY, PERCENT, VERDICT_COL
 
 _MOST_CHARTS = 30
 _LONGEST_VALUE = 22
+_PART_COLOURS = {
+    "computing": figures.BLUE,
+    "computing and exchanging": GREY,
+    "waiting for input": "#e08a1e",
+    "waiting for gradients": "#c2569f",
+}
 T = TypeVar("T")
 
 
@@ -27,7 +33,7 @@ def _grouped(cases: Iterable[CaseResult], key: Callable[[CaseResult], T]) -> dic
     return groups
 
 
-def _word(axis: str, value: object) -> str:
+def describe_value(axis: str, value: object) -> str:
     text = str(value) if len(str(value)) <= _LONGEST_VALUE else f"…{str(value)[-_LONGEST_VALUE:]}"
     if axis == "ranks":
         return f"{value} rank{'s' * (value != 1)}"
@@ -45,7 +51,7 @@ def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str
         rows = [vars(case.axes) for case in block]
         varied = [axis for axis in rows[0] if axis not in without and len({row[axis] for row in rows}) > 1]
         for case, row in zip(block, rows, strict=True):
-            found[case.id] = ", ".join(_word(axis, row[axis]) for axis in varied)
+            found[case.id] = ", ".join(describe_value(axis, row[axis]) for axis in varied)
     return found
 
 
@@ -69,7 +75,7 @@ def ratios(report: Report) -> Charts:
     names, grouped = labels(report.cases), collections.defaultdict(list)
     for one in report.comparisons:
         row = Row(names[one.other_case], one.ratio, one.verdict, VERDICT_COLOURS.get(one.verdict, GREY))
-        grouped[f"Against {_word(one.axis, one.baseline)}"].append(row)
+        grouped[f"Against {describe_value(one.axis, one.baseline)}"].append(row)
     return several(figures.dots(title, rows, margin=MARGIN) for title, rows in grouped.items())
 
 
@@ -82,7 +88,10 @@ def scaling(one: Scaling) -> Chart:
     )
     measured = Line("measured", [(point.ranks, point.speedup) for point in one.points])
     title = ", ".join(
-        [f"{one.mode.capitalize()} speed-up of {one.workload}", *(_word(*pair) for pair in one.axes.items())]
+        [
+            f"{one.mode.capitalize()} speed-up of {one.workload}",
+            *(describe_value(*pair) for pair in one.axes.items()),
+        ]
     )
     is_wide = ranks[-1] > 8 * ranks[0]
     axis = {"type": "log", "tickvals": ranks} if is_wide else {"tickvals": ranks}
@@ -133,7 +142,7 @@ def step_time(cases: Sequence[CaseResult]) -> Chart:
             "waiting for gradients": sending,
         }
         rows.append((names[case.id], parts))
-    return figures.shares("Share of a step", rows)
+    return figures.shares("Share of a step", rows, _PART_COLOURS)
 
 
 def losses(cases: Sequence[CaseResult]) -> Charts:

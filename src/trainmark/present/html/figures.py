@@ -52,7 +52,7 @@ def dots(title: str, every: Sequence[Row], *, margin: float | None = None, form:
     """A dot with its interval for each row. With a margin they are ratios, and the band is the margin's."""
     rows = every[:MOST_ROWS]
     ends = [end for row in rows for end in vars(row.estimate).values() if end] or [1.0]
-    axis: dict[str, Any] = {"range": [0, 1.15 * max(ends)], "tickformat": form}
+    axis: dict[str, Any] = {"range": [0, 1.15 * max(*ends, 0.9 * form.endswith("%"))], "tickformat": form}
     layout: dict[str, Any] = {"yaxis": _labelled([row.label for row in rows]), "showlegend": False}
     if margin:
         least, most = min(*ends, 1 - 2 * margin), max(*ends, 1 + 2 * margin)
@@ -87,7 +87,7 @@ def dots(title: str, every: Sequence[Row], *, margin: float | None = None, form:
     return Chart(_with_rows(title, len(every)), [trace] if rows else [], {**layout, "xaxis": axis}, height)
 
 
-def shares(title: str, every: Sequence[tuple[str, Mapping[str, float]]]) -> Chart:
+def shares(title: str, every: Sequence[tuple[str, Mapping[str, float]]], colours: Mapping[str, str]) -> Chart:
     """A bar for each row, divided among its parts."""
     rows = every[:MOST_ROWS]
     traces = [
@@ -95,6 +95,7 @@ def shares(title: str, every: Sequence[tuple[str, Mapping[str, float]]]) -> Char
             "type": "bar",
             "orientation": "h",
             "name": name,
+            "marker": {"color": colours[name]},
             "x": [parts.get(name, 0) for _, parts in rows],
             "y": [*range(len(rows))],
             "hovertemplate": "%{x:.0%}",
