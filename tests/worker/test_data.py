@@ -141,7 +141,7 @@ def test_unusable_data_is_refused_with_its_cause(tmp_path, classes, cache):
         WORDS.encode("utf-16"),
         WORDS.encode("cp1252"),
         WORDS.replace(" ", "  ").strip().encode(),
-        gzip.compress(WORDS.encode()),
+        gzip.compress(WORDS.encode(), mtime=0),
     ],
 )
 def test_a_text_gives_the_same_tokens_however_it_was_saved(tmp_path, cache, content):
