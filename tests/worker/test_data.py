@@ -59,7 +59,7 @@ def test_idx_is_found_from_its_folder_or_either_file(idx_folder, cache, name):
     ("name", "content", "message"),
     [
         ("set-images", idx(PIXELS)[:-1], "cut short"),
-        ("set-images", gzip.compress(idx(PIXELS))[:-30], "cut short"),
+        ("set-images", gzip.compress(idx(PIXELS), mtime=0)[:-30], "cut short"),
         ("set-labels.gz", idx(LABELS[:5]), "12 labels beside it"),
     ],
 )

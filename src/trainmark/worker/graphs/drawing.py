@@ -40,7 +40,7 @@ def _tiled(tiles: Any) -> Any:
 def _as_matrix(values: Any) -> Any:
     values = np.atleast_1d(values)
     if values.ndim == 1:
-        wide = min(values.size, 64)
+        wide = min(values.size, math.ceil(2 * math.sqrt(values.size)))
         values = np.pad(values, (0, -values.size % wide)).reshape(-1, wide)
     colours = _coloured(_thinned(values.reshape(len(values), -1), _SIDE_PIXELS, (0, 1)))
     zoom = max(1, _SIDE_PIXELS // max(colours.shape[:2]))
