@@ -76,7 +76,7 @@ def test_a_target_that_is_not_reached_is_said_and_gets_no_time(images, tmp_path)
     ("options", "said"),
     [
         (["lenet", "--target-accuracy", "88"], "Write it like 0.88 or 88%"),
-        (["lenet", "--epochs", "2", "--steps", "5"], "Leave out --seconds and --steps"),
+        (["lenet", "--epochs", "2", "--steps", "5"], "Leave out --seconds, --steps and --soak"),
         (["lenet", "--framework", "jacks"], "Choose from: torch, jax"),
     ],
 )

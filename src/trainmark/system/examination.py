@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from trainmark.plan.frameworks import TORCH
 from trainmark.plan.hosts import fold
+from trainmark.plan.site import DEFAULT_STACK
 from trainmark.system import differences
+from trainmark.system.device import led_by
 from trainmark.system.network import NoNetworkError, choose_interfaces
 from trainmark.system.problems import Problem, find_problems
 from trainmark.worker.facts import Platform
@@ -35,7 +38,10 @@ def _examine_one(stack: str, host: str, found: Platform | str, device: str) -> E
             "error", f"It does not start: {cause.rstrip('.')}.", "Mend the host, or the site file."
         )
         return Examined(stack, host, False, None, [problem])
-    problems = find_problems(found, device)
+    judged = found
+    if stack == DEFAULT_STACK and (torch := found.software.frameworks.get(TORCH)) and torch.error:
+        judged = led_by(found, [TORCH])  # the other frameworks need it here too, for tracing
+    problems = find_problems(judged, device)
     return Examined(stack, host, all(one.severity != "error" for one in problems), found, problems)
 
 
