@@ -65,7 +65,7 @@ def test_the_quick_suite_scores_from_the_wheel_without_a_network(installed):
     assert not [
         path
         for path in run.rglob("*")
-        if path.is_file() and path.suffix not in (".json", ".jsonl", ".log", ".py")
+        if path.is_file() and path.suffix not in (".html", ".json", ".jsonl", ".log", ".py")
     ]
 
 
