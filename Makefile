@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 STACKS ?= /var/tmp/trainmark-test-stacks
 SAMPLES ?= ../shared/samples
 
-.PHONY: install install-frameworks run test test-frameworks test-cluster lint check-samples bench
+.PHONY: install install-frameworks install-cluster run test test-frameworks test-cluster lint check-samples bench
 
 install: $(INSTALLED)
 
@@ -28,9 +28,11 @@ test: install
 test-frameworks: install-frameworks
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m frameworks
 
-test-cluster: install-frameworks
+install-cluster:
 	tests/cluster/testbed install
 	tests/cluster/install-stacks $(STACKS)
+
+test-cluster: install-frameworks install-cluster
 	TRAINMARK_TEST_STACKS='$(STACKS)' $(BIN)/python -m pytest -m cluster
 
 lint: install-frameworks

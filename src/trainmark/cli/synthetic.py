@@ -2,6 +2,7 @@ import contextlib
 import os
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
 from trainmark.cli.report import render_report, save_page
 from trainmark.errors import UserError
 
+_SECONDS_FOR_RANK_0 = 3.0
 _OWN = {
     "model": one("NAME", "Any torchvision classifier. [default: resnet50]"),
     "batch_size": one("N", "For each rank. [default: 32]"),
@@ -80,8 +82,6 @@ def synthetic(
             raise
         run = folder.read()
         report = make_report(run)
-        if out and speaks:
-            save_page(report)
         [result] = report.cases
         if result.status != "ok":
             said = last_line(folder.path / str(result.log) / f"rank{guest.rank if guest else 0}.log")
@@ -96,4 +96,8 @@ def synthetic(
         deliver(synthetic_lines(setup.cases[0], setup.device, run.trials[result.id][0].measurements))
         for finding in report.findings:
             print(f"trainmark: {finding.message}", file=sys.stderr)
+    if out and speaks:
+        save_page(report)
+    elif not speaks and own.exchange.startswith("horovod"):
+        time.sleep(_SECONDS_FOR_RANK_0)  # MPICH's launcher ends the job as soon as one rank has left
     raise typer.Exit(0 if report.passed else NOT_OK)

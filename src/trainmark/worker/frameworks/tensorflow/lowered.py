@@ -41,7 +41,9 @@ def _nodes(
 ) -> Iterator[tuple[Any, Callable[[int | None], list[int]]]]:
     """Each node, those of called functions too, with a way to the shapes of its inputs and its result."""
     by_name = {node.name: node for node in nodes}
-    for node in nodes:
+    # The gradient of the images is in the graph, but nothing uses it, so it is never computed.
+    used = {name.partition(":")[0] for node in nodes for name in node.input}
+    for node in (node for node in nodes if node.name in used or node.op not in (*_RULES, "MatMul")):
 
         def shape(place: int | None, node: Any = node) -> list[int]:
             if place is None:
