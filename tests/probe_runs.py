@@ -7,9 +7,9 @@ from runs import platform, write_run
 from trainmark.analysis.report import make_report
 
 
-def probe_report(path, details, gpus=8, rate=lambda case: 1e11, **options):
+def probe_report(path, details, gpus=8, rate=lambda case: 1e11, host=None, **options):
     """`details(case, round)` gives what the first process recorded."""
-    run = write_run(path, lambda case, number: rate(case), platform(gpus=gpus), **options).read()
+    run = write_run(path, lambda case, number: rate(case), host or platform(gpus=gpus), **options).read()
 
     def with_details(case, trial):
         first, *others = trial.measurements

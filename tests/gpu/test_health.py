@@ -1,7 +1,9 @@
-"""A GPU breaks during a run, is repaired, and is tested again."""
+"""Runs on each host: the accept suite, and a GPU that breaks, is repaired and is tested again."""
+
+import json
 
 import pytest
-from commands import in_process, run_json, write_workload
+from commands import in_process, run_json, trainmark, write_workload
 
 from trainmark.plan.files.suite import load_suite
 from trainmark.plan.options.layering import make_plan
@@ -26,11 +28,30 @@ def step(self, batch, trainer):
 """
 
 
-def copy_worker_without_fingerprints(code):
-    """A GPU's fingerprint takes the simulator hours."""
-    copy_worker(code)
-    with (code / "trainmark/worker/frameworks/pytorch/measure/host_checks.py").open("a") as file:
-        file.write("_fingerprint = lambda device: 'same'\n")
+def create_run(run, monkeypatch, **options):
+    """A GPU's fingerprint takes the simulator hours, so the run's worker gets a small one."""
+
+    def copy_with_small_fingerprints(code):
+        copy_worker(code)
+        with (code / "trainmark/worker/frameworks/pytorch/measure/host_checks.py").open("a") as file:
+            file.write("_ACCELERATOR_WORK = (32, 2)\n")
+
+    monkeypatch.setattr(folder, "copy_worker", copy_with_small_fingerprints)
+    plan = make_plan({"size": "tiny", "each_host": True, "rounds": 1, "timeout": 120, **options})
+    folder.RunFolder.create(run, plan, load_suite(plan.suite))
+
+
+def test_every_case_of_the_accept_suite_runs_on_every_device(gpu, tmp_path, monkeypatch):
+    create_run(tmp_path / "run", monkeypatch, suite="accept", seconds=0.05, scratch=str(tmp_path))
+    # The simulator's speeds mean nothing, so they may or may not count against a device.
+    done = trainmark("run", "--resume", tmp_path / "run", "--format", "json", env=gpu(count=2))
+    report = json.loads(done.stdout)
+    assert {case["workload"]: (case["status"], len(case["devices"])) for case in report["cases"]} == {
+        name: ("ok", 1 if name == "peers" else 2) for name in load_suite("accept").workloads
+    }
+    [fingerprint] = json.loads((tmp_path / "run/checks/001.json").read_text())["fingerprints"]
+    assert (len(fingerprint["by_device"]), len(set(fingerprint["by_device"].values()))) == (2, 1)
+    assert done.returncode == {"pass": 0, "fail": 1}[report["acceptance"]["verdict"]]
 
 
 def test_a_gpu_that_breaks_in_a_failed_trial_is_named_until_it_is_retried(gpu, tmp_path, monkeypatch):
@@ -38,10 +59,7 @@ def test_a_gpu_that_breaks_in_a_failed_trial_is_named_until_it_is_retried(gpu, t
     readings.mkdir()
     (readings / "breaks").touch()
     environment = {**gpu(count=2), "SIMULATED_GPU_HEALTH": str(readings)}
-    options = {"size": "tiny", "each_host": True, "rounds": 1, "seconds": 1.5, "timeout": 120}
-    plan = make_plan({"workloads": str(write_workload(tmp_path, "own", _BREAKING)), **options})
-    monkeypatch.setattr(folder, "copy_worker", copy_worker_without_fingerprints)
-    folder.RunFolder.create(run, plan, load_suite(plan.suite))
+    create_run(run, monkeypatch, workloads=str(write_workload(tmp_path, "own", _BREAKING)), seconds=1.5)
     report = run_json("run", "--resume", run, env=environment, code=1)
     health = report["fleet"]["health"]
     assert [(fault["kind"], fault["part"]) for fault in health["faults"]] == [

@@ -16,7 +16,7 @@ from trainmark.store import invocations
 from trainmark.store.artifacts.excerpts import is_file_in
 from trainmark.store.artifacts.live import Live, read_live
 from trainmark.store.folder import RunFolder, find_runs
-from trainmark.store.layout import INSPECTIONS, LIVE_FILE
+from trainmark.store.layout import BUNDLES, INSPECTIONS, LIVE_FILE
 from trainmark.store.many_runs import read_in_processes
 from trainmark.store.records import Run
 from trainmark.store.skimming import skim
@@ -81,7 +81,8 @@ class RunIndex:
         # While a driver works, its own count is enough. Otherwise the folder may be arriving by a copy.
         is_running = self.is_running(path)
         trials = [] if is_running else path.glob("trials/*")
-        for watched in (*(path / name for name in ("manifest.json", INSPECTIONS, "legs", "jobs")), *trials):
+        names = ("manifest.json", INSPECTIONS, BUNDLES, "legs", "jobs")
+        for watched in (*(path / name for name in names), *trials):
             with contextlib.suppress(OSError):
                 times.append(watched.lstat().st_ctime_ns)
         return f"{max(times, default=0)}-{self.live(path).done}-{is_running}"

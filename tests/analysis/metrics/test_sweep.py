@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+from fleets import machine
 from probe_runs import probe_report
 from runs import measurements, plan_setup
 
@@ -117,3 +118,10 @@ def test_a_collective_must_use_its_shaped_link(name, counted, window_bytes, fail
     check = verify(case, "cpu", ranks)["link"]
     assert check.result == ("failed" if failure else "passed")
     assert not failure or failure in check.reason
+
+
+@pytest.mark.parametrize(("stopped_by", "verdict"), [("time", "low"), ("memory", "unknown")])
+def test_a_sweep_that_was_too_slow_to_reach_its_size_is_still_judged(tmp_path, stopped_by, verdict):
+    short = curve(24, stopped_by=stopped_by)
+    options = {"host": machine(gpus=8), "batch": 2**23, "rate": lambda case: 2e9}
+    assert swept(tmp_path, lambda case, number: short, **options)[0].cases[0].expectation.verdict == verdict

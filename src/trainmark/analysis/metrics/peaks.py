@@ -1,7 +1,6 @@
 """Finds the datasheet peak that a case's MFU divides by, or says why there is none."""
 
 import collections
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 

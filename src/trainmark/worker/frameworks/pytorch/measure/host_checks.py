@@ -18,13 +18,14 @@ from ..process_group import TorchPeers
 from ..streams import Clock
 
 _MESSAGE_BYTES = {"full": 2**28, "small": 2**23, "tiny": 2**21}
+_ACCELERATOR_WORK = (4096, 32)  # the side of the matrices, and the length of the chain
 _MIN_REPEATS, _MIN_SECONDS = 3, 0.5
 
 
 def _fingerprint(device: torch.device) -> str:
     """Return a hash of chained matmuls and convolutions, in which one wrong bit spreads to the result."""
     on_cpu = device.type == "cpu"
-    side, repeats = (256, 4) if on_cpu else (4096, 32)
+    side, repeats = (256, 4) if on_cpu else _ACCELERATOR_WORK
     generator, digest = np.random.default_rng(0), hashlib.sha256()
     weights = (
         torch.from_numpy(generator.standard_normal((side, side), np.float32) * 2 / side**0.5)
