@@ -134,6 +134,7 @@ class CaseResult:
     device_pairs: DevicePairs | None = None
     checkpoints: Checkpoints | None = None
     expectation: Expectation | None = None  # of a probe
+    inference: bool = False  # it is never compared with training, or scored with it
 
     @property
     def is_unverified(self) -> bool:
@@ -298,6 +299,7 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan, peak
         ran_in=(shown and shown.ending.stack) or case.axes.stack,
         tried_batches=case.tried_batches,
         origin=case.origin,
+        inference=case.definition.is_inference,
         layout=layouts.summarise(case, trials, rates),
         xids=xids.summarise(device, trials),
         metrics=registry.summarise(case, plan, [result.metrics for result in rounds if result.metrics]),

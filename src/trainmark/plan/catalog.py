@@ -50,6 +50,7 @@ class Definition(BaseModel):
     config: str | None = Field(default=None, repr=False)  # the Hugging Face file that it was read from
     sweep_batch: dict[str, int] = Field(default={}, repr=False)  # where a sweep ends, unless told otherwise
     spans_devices: bool = Field(default=False, repr=False)  # its one process uses all devices of a host
+    is_inference: bool = Field(default=False, repr=False)  # it runs a model, and does not train it
 
     @property
     def takes_sweep(self) -> bool:
