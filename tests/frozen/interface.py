@@ -58,7 +58,7 @@ def fields(kind, place):
     is_class = inspect.isclass(kind) and not typing.get_args(kind)
     if is_class and dataclasses.is_dataclass(kind) and place.startswith("json"):
         hints = typing.get_type_hints(kind)
-        members = {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+        members = {field.name: hints[field.name] for field in dataclasses.fields(kind) if not field.metadata}
     elif is_class and issubclass(kind, TomlTable):
         members = {name: member.annotation for name, member in kind.model_fields.items()}
     else:

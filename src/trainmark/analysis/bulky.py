@@ -15,6 +15,7 @@ from pydantic_core import core_schema
 from trainmark.store import records
 
 T = TypeVar("T")
+NOT_IN_JSON = "not in JSON"  # in the metadata of a field that only sentences use
 _decoded = functools.lru_cache(maxsize=16)(records.decode)
 
 

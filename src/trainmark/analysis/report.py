@@ -7,6 +7,7 @@ from trainmark.analysis import packages
 from trainmark.analysis.acceptance.expectations import low_findings, with_expectations
 from trainmark.analysis.acceptance.node_health import FleetVerdict, judge_fleet
 from trainmark.analysis.acceptance.verdict import PASS, Acceptance, judge_acceptance
+from trainmark.analysis.bulky import NOT_IN_JSON
 from trainmark.analysis.case_summaries import summarise_cases
 from trainmark.analysis.compare.paired import Comparison, compare_cases
 from trainmark.analysis.compare.scaling import Scaling, find_scaling
@@ -98,6 +99,8 @@ class Report:
     )  # the missing or damaged files that make it incomplete
     jobs: list[JobSummary] = field(default_factory=list)  # only in the report of several jobs
     acceptance: Acceptance | None = None  # of a suite that accepts a cluster
+    # The user named the workloads, and so did not ask about the suite.
+    names_workloads: bool = field(default=False, metadata={NOT_IN_JSON: True})
 
     @property
     def has_begun(self) -> bool:
@@ -255,4 +258,5 @@ def make_report(run: Run) -> Report:
         platform=setup.platform,
         problems=find_problems(setup.platform, setup.device) if setup.platform else [],
         lost_records=run.unrepaired_records,
+        names_workloads=bool(manifest.plan.workloads),
     )

@@ -10,7 +10,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from trainmark.analysis.bulky import Deferred
+from trainmark.analysis.bulky import NOT_IN_JSON, Deferred
 from trainmark.plan.cases import Axes
 from trainmark.present.document import Document, Table, as_markdown, as_text, plain
 
@@ -39,6 +39,11 @@ def as_csv(table: Table) -> str:
     return output.getvalue()
 
 
+def _shown_fields(record: Any) -> dict[str, Any]:
+    shown = (field.name for field in dataclasses.fields(record) if NOT_IN_JSON not in field.metadata)
+    return {name: getattr(record, name) for name in shown}
+
+
 def as_plain(value: Any) -> Any:
     """Convert a record to dicts, lists and scalars that can be written as JSON."""
     if isinstance(value, Deferred):
@@ -46,7 +51,7 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, Axes):
         return value.stated()
     if dataclasses.is_dataclass(value):
-        return {field.name: as_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {name: as_plain(item) for name, item in _shown_fields(value).items()}
     if isinstance(value, dict):
         return {key: as_plain(item) for key, item in value.items()}
     return [*map(as_plain, value)] if isinstance(value, list | tuple) else value
@@ -79,7 +84,7 @@ def _json_pieces(record: Any) -> Iterator[str]:
 
     Indented, the cases of a large fleet would take gigabytes, and minutes to write.
     """
-    fields = _fields_of(record) if dataclasses.is_dataclass(record) else record
+    fields = _shown_fields(record) if dataclasses.is_dataclass(record) else record
     if not (isinstance(fields, dict) and any(map(_is_long, fields.values()))):
         yield json.dumps(as_plain(record), indent=2, allow_nan=False) + "\n"
         return

@@ -15,10 +15,10 @@ from trainmark.present.document import marked, shown_verdict
 from trainmark.present.html import figures
 from trainmark.present.html.blocks import Chart, Charts
 from trainmark.present.html.figures import FROM_ZERO, GREY, PERCENT, VERDICT_COLOURS, Line, Row
+from trainmark.present.names import describe_value, places
 
 DOTS_CAPTION = "Dots are medians over the rounds, and whiskers are 95% intervals."
 _MAX_CHARTS = 30
-_MAX_VALUE_LENGTH = 22
 _PART_COLOURS = {
     "computing": figures.BLUE,
     "computing and exchanging": GREY,
@@ -33,31 +33,6 @@ def _grouped(cases: Iterable[CaseResult], key: Callable[[CaseResult], T]) -> dic
     for case in cases:
         groups[key(case)].append(case)
     return groups
-
-
-def describe_value(axis: str, value: object) -> str:
-    """Format an axis value for a label, with the axis's name where the value alone is unclear."""
-    text = str(value) if len(str(value)) <= _MAX_VALUE_LENGTH else f"…{str(value)[-_MAX_VALUE_LENGTH:]}"
-    if axis == "ranks":
-        return "1 rank" if value == 1 else f"{value} ranks"
-    return (
-        f"{axis.replace('_', ' ')} {text}"
-        if not isinstance(value, str) or axis in ("cudnn", "link_rate", "recompute")
-        else text
-    )
-
-
-def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:
-    """Return, by case id, the axis values that set each case apart from the others of its workload."""
-    variants = {}
-    for block in _grouped(cases, lambda case: case.workload).values():
-        rows = [case.axes.stated() for case in block]
-        varied = [axis for axis in rows[0] if axis not in without and len({row[axis] for row in rows}) > 1]
-        for case, row in zip(block, rows, strict=True):
-            variants[case.id] = ", ".join(
-                describe_value(axis, row[axis]) for axis in varied if row[axis] is not None
-            )
-    return variants
 
 
 def labels(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:

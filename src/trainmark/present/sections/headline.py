@@ -17,7 +17,7 @@ from trainmark.present.document import (
     span,
     with_interval,
 )
-from trainmark.present.html.charts import describe_value, places
+from trainmark.present.names import describe_value, places
 from trainmark.present.sections import parity
 from trainmark.present.sections.acceptance import acceptance_headline, action_lines, verdict_blocks
 from trainmark.present.sections.accuracy import misses

@@ -1,0 +1,107 @@
+"""Says which of two cases is faster, by how much, and how surely."""
+
+import collections
+from collections.abc import Sequence
+
+from trainmark.analysis.compare.paired import MARGIN, Comparison
+from trainmark.analysis.report import Report
+from trainmark.analysis.stats import MIN_ROUNDS, UNPAIRED_MARGIN, Estimate
+from trainmark.present.document import count, shown_verdict
+from trainmark.present.names import case_names, describe_value
+
+_VERDICTS = ("faster", "perhaps faster", "slower", "perhaps slower", "same", "unclear")
+
+
+def times(ratio: float) -> str:
+    """Format a ratio, with enough digits to show a difference of a percent."""
+    return f"{ratio:,.2f}" if ratio >= 1 else f"{ratio:.3g}" if ratio < 0.1 else f"{ratio:.2f}"
+
+
+def _inverse(ratio: Estimate) -> Estimate:
+    return Estimate(1 / ratio.value, ratio.high and 1 / ratio.high, ratio.low and 1 / ratio.low)
+
+
+def _claim(comparison: Comparison) -> str:
+    """State the ratio with the side that ran faster first, so that it is never below 1."""
+    ratio = comparison.ratio
+    ahead, behind = (
+        describe_value(comparison.axis, value) for value in (comparison.other, comparison.baseline)
+    )
+    if ratio.value < 1:
+        ahead, behind, ratio = behind, ahead, _inverse(ratio)
+    size = f"{times(ratio.value)} times as fast"
+    if ratio.low is None or ratio.high is None:
+        return (
+            f"{ahead} ran {size} as {behind}, which may be chance: "
+            f"an interval needs at least {MIN_ROUNDS} {'paired ' * comparison.paired}rounds."
+        )
+    interval = f"(95% interval {times(ratio.low)} to {times(ratio.high)})"
+    margin = MARGIN if comparison.paired else UNPAIRED_MARGIN
+    if comparison.verdict == "same":
+        return f"{ahead} and {behind} are equally fast, to within {margin:.0%}. The ratio is {times(ratio.value)} {interval}."
+    if comparison.may_be_chance:
+        return f"{ahead} ran {size} as {behind} {interval}, which may be chance among so many comparisons."
+    if comparison.verdict != "unclear":
+        return f"{ahead} is {size} as {behind} {interval}."
+    doubt = (
+        "so it is unclear which is faster"
+        if ratio.low <= 1
+        else f"which may be less than {margin:.0%} faster"
+    )
+    remedy = (
+        f"About {comparison.rounds_to_settle:,} rounds should settle it."
+        if comparison.rounds_to_settle
+        else "More rounds are unlikely to settle it."
+    )
+    return f"{ahead} ran {size} as {behind} {interval}, {doubt}. {remedy}"
+
+
+def _caveats(comparison: Comparison) -> list[str]:
+    caveats = []
+    if comparison.parity not in (None, "passed"):
+        caveats.append(f"They were not shown to compute the same: parity {comparison.parity}.")
+    if differences := [change.what.replace("_", " ") for change in comparison.also_differs]:
+        caveats.append(f"They also differ in {' and '.join(differences)}.")
+    return caveats
+
+
+def sentences(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
+    """Return a sentence for each of these comparisons of a run, with its caveats."""
+    axes = {comparison.axis for comparison in comparisons}
+    subjects = {axis: case_names(report.cases, (axis,)) for axis in axes}
+    return [
+        " ".join(
+            [
+                f"{subjects[comparison.axis][comparison.other_case]}{', unverified' * (not comparison.verified)}:",
+                _claim(comparison),
+                *_caveats(comparison),
+            ]
+        )
+        for comparison in comparisons
+    ]
+
+
+def tallies(comparisons: Sequence[Comparison]) -> list[str]:
+    """Return a sentence for each pair of values, which counts the verdicts of its comparisons."""
+    grouped: dict[tuple[str, str], list[Comparison]] = collections.defaultdict(list)
+    for comparison in comparisons:
+        axis = comparison.axis
+        sides = describe_value(axis, comparison.other), describe_value(axis, comparison.baseline)
+        grouped[sides].append(comparison)
+    lines = []
+    for (other, baseline), group in grouped.items():
+        verdicts = collections.Counter(shown_verdict(each.verdict, each.may_be_chance) for each in group)
+        counted = ", ".join(
+            f"{verdict.replace('same', 'the same')} in {verdicts[verdict]:,}"
+            for verdict in _VERDICTS
+            if verdicts[verdict]
+        )
+        ratios = sorted(each.ratio.value for each in group)
+        spread = " to ".join(dict.fromkeys(times(ratios[end]) for end in (0, -1)))
+        caveats = dict.fromkeys(caveat for each in group for caveat in _caveats(each))
+        lines.append(
+            f"{other} against {baseline}{', unverified' * (not all(each.verified for each in group))}: "
+            f"{counted} of {count(len(group), 'comparison')}, at {spread} times the rate."
+            + "".join(f" In some of them, t{caveat[1:]}" for caveat in caveats)
+        )
+    return lines
