@@ -7,6 +7,7 @@ import typer
 
 from trainmark import __version__
 from trainmark.cli import data, doctor, listing, serve, streams
+from trainmark.cli.help import GroupedCommands
 from trainmark.cli.hints import HintingCommand
 from trainmark.cli.jobs import cancel, status, submit
 from trainmark.cli.measuring import parity, run, selftest, synthetic
@@ -18,7 +19,7 @@ from trainmark.launch.signals import StoppedError
 from trainmark.store import atomic_io
 
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+    cls=GroupedCommands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 app.command("run")(run.run)
 app.command("list")(listing.list_workloads)

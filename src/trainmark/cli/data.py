@@ -7,11 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
+from trainmark.cli.help import GroupedCommands
 from trainmark.cli.options import given, takes, value_option
 from trainmark.cli.output import STOPPED, Format, deliver
 from trainmark.errors import UserError
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Make, convert and inspect data sets.")
+app = typer.Typer(
+    cls=GroupedCommands,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="Make, convert and inspect data sets.",
+)
 
 _FORMATS = "folder, lmdb, hdf5 or shards."
 _MAKE_OPTIONS = {

@@ -6,8 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from typer.core import TyperCommand
-
+from trainmark.cli.help import GroupedCommand
 from trainmark.cli.options import JOB
 from trainmark.errors import UserError
 from trainmark.plan.axes import AXES
@@ -85,12 +84,12 @@ def _require_commas(words: Sequence[str], is_list: Mapping[str, bool]) -> None:
             raise UserError(f"{flag} takes its values with commas and no spaces. Write {flag} {joined}.")
 
 
-class HintingCommand(TyperCommand):
+class HintingCommand(GroupedCommand):
     """A command that explains an unknown option, and a list of values that lacks its commas."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = self.get_params(ctx)
-        if not set(args) & set(ctx.help_option_names):
+        if not (set(args) & set(ctx.help_option_names) or ctx.resilient_parsing):
             _require_commas(args, {flag: option.multiple for option in options for flag in option.opts})
         try:
             return super().parse_args(ctx, args)

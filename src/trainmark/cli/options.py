@@ -9,20 +9,25 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from trainmark.cli import completion
 from trainmark.errors import UserError
 from trainmark.plan.axes import AXES
 
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def value_option(metavar: str, text: str) -> Any:
-    """Return the annotation of an option that takes a single value."""
-    return Annotated[str | None, typer.Option(metavar=metavar, help=text)]
+def value_option(metavar: str, text: str, name: str = "") -> Any:
+    """Return the annotation of an option that takes a single value. Its `name` finds what a shell offers."""
+    return Annotated[
+        str | None, typer.Option(metavar=metavar, help=text, autocompletion=completion.values_of(name))
+    ]
 
 
-def list_option(metavar: str, text: str) -> Any:
+def list_option(metavar: str, text: str, name: str = "") -> Any:
     """Return the annotation of an option that can be given several times."""
-    return Annotated[list[str] | None, typer.Option(metavar=metavar, help=text)]
+    return Annotated[
+        list[str] | None, typer.Option(metavar=metavar, help=text, autocompletion=completion.values_of(name))
+    ]
 
 
 def switch(name: str, text: str) -> Any:
@@ -36,9 +41,10 @@ PLAN = {
         typer.Argument(
             metavar="[WORKLOAD]...",
             help="Names, your own .py files, or Hugging Face configs. With none, the whole suite.",
+            autocompletion=completion.workloads,
         ),
     ],
-    **{name: list_option(axis.metavar, axis.help) for name, axis in AXES.items()},
+    **{name: list_option(axis.metavar, axis.help, name) for name, axis in AXES.items()},
     "layers": value_option("N", "Cut a large language model down to this many layers."),
     "sweep": switch(
         "--sweep", "Time a collective at every size up to --batch, and find matmul's best shape."
@@ -59,11 +65,17 @@ PLAN = {
     "ranks_per_node": value_option("N", "Fill each host with this many ranks. [default: its devices]"),
     "each_host": switch("--each-host", "Run on every host by itself, all at once, and name the bad ones."),
     "suite": value_option(
-        "NAME|FILE", "Workloads and weights: classic, modern, llm, accept or a file. [default: classic]"
+        "NAME|FILE",
+        "Workloads and weights: classic, modern, llm, accept or a file. [default: classic]",
+        "suite",
     ),
     "skip": list_option("NAME,...", "Workloads to leave out."),
-    "size": value_option("SIZE", "full, small or tiny. [default: full on an accelerator, else small]"),
-    "device": value_option("DEVICE", "auto, cpu, cuda (also for ROCm), xpu or mps. [default: auto]"),
+    "size": value_option(
+        "SIZE", "full, small or tiny. [default: full on an accelerator, else small]", "size"
+    ),
+    "device": value_option(
+        "DEVICE", "auto, cpu, cuda (also for ROCm), xpu or mps. [default: auto]", "device"
+    ),
     "copies": value_option("N", "Copies of a one-rank case to run at once. [default: one per accelerator]"),
     "rounds": value_option("N", "Trials of each case; 6 or more give intervals. [default: 9]"),
     "seconds": value_option("S", "Length of a timed window. [default: 10 at full, 3 at small]"),

@@ -31,7 +31,12 @@ def _check_format(name: str) -> str:
 Format = Annotated[
     str, typer.Option("--format", metavar="|".join(_FORMATS), callback=_check_format, help="Output format.")
 ]
+Full = Annotated[bool, typer.Option("--full", help="Show every section of the report as text.")]
 Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Write here, not to standard output.")]
+
+
+def _shows_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def deliver(text: str | Iterable[str], output: Path | None = None) -> None:
@@ -39,6 +44,10 @@ def deliver(text: str | Iterable[str], output: Path | None = None) -> None:
 
     A result in pieces must give all of them again each time that it is iterated.
     """
+    from trainmark.present.document import Text
+
+    if output is None and isinstance(text, Text) and _shows_colour():
+        text = text.coloured()
     pieces = [text] if isinstance(text, str) else text
     if output is None:
         is_page = isinstance(text, str) and text.startswith("<!doctype html>")  # which says that it is UTF-8

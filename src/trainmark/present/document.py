@@ -6,18 +6,27 @@ A name that a user chose stays plain text in both: no escape sequence, markup or
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
+from rich.style import Style
 
 if TYPE_CHECKING:
     from trainmark.analysis.score import Score
     from trainmark.analysis.stats import Estimate
 
-_WIDTH = 100
+WIDTH = 100
 _MAX_NAMES = 6
+_STYLES = {"good": "bold green", "warn": "yellow", "bad": "bold red", "strong": "bold"}
+# By the first word of a cell in one of these columns.
+_TONED_COLUMNS = ("status", "verdict", "result")
+_WORD_TONES = {
+    **dict.fromkeys(("ok", "pass", "faster"), "good"),
+    **dict.fromkeys(("unclear", "perhaps", "unsupported", "pending"), "warn"),
+    **dict.fromkeys(("failed", "invalid", "oom", "timeout", "slower", "slow", "low", "miss", "error"), "bad"),
+}
 # Control characters, those that reverse the order of what follows, and those that UTF-8 or XML cannot hold.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -47,8 +56,37 @@ class Verbatim:
     text: str
 
 
-Block = Heading | Items | Table | Verbatim | str
+@dataclass(frozen=True)
+class Lines:
+    """Sentences that each start a line, with no empty line between them. Only text has them."""
+
+    lines: Sequence[str]
+    is_wrapped: bool = True  # a command to copy is not
+
+
+class Toned(str):
+    """A sentence that a terminal shows as good, warn, bad or strong."""
+
+    tone: str
+
+    def __new__(cls, text: str, tone: str) -> "Toned":
+        toned = super().__new__(cls, text)
+        toned.tone = tone
+        return toned
+
+
+Block = Heading | Items | Table | Verbatim | Lines | str
 Document = list[Block]
+_Paint = Callable[[str, str], str]  # of a text and its tone
+
+
+class Text(str):
+    """A document as plain text, which can also be had in colour."""
+
+    document: Document
+
+    def coloured(self) -> str:
+        return _as_text(self.document, lambda text, tone: Style.parse(_STYLES.get(tone, "none")).render(text))
 
 
 def plain(value: object) -> str:
@@ -123,7 +161,7 @@ def section(title: str, block: Items | Table) -> Document:
 def _wrap(text: str, first: str = "", rest: str = "") -> str:
     return textwrap.fill(
         plain(text),
-        _WIDTH,
+        WIDTH,
         initial_indent=first,
         subsequent_indent=rest,
         break_long_words=False,
@@ -131,34 +169,64 @@ def _wrap(text: str, first: str = "", rest: str = "") -> str:
     )
 
 
-def _text_table(table: Table) -> str:
-    rows = [
-        [plain(name.lstrip(">")) for name in table.header],
-        *([plain(cell) for cell in row] for row in table.rows),
-    ]
+def without_empty_columns(table: Table) -> Table:
+    """Return a table without the columns that have only gaps and dashes."""
+    kept = [n for n in range(len(table.header)) if any(row[n] not in (None, "", "-") for row in table.rows)]
+    if not kept:
+        return table
+    return Table([table.header[n] for n in kept], [[row[n] for n in kept] for row in table.rows])
+
+
+def _unpainted(text: str, tone: str) -> str:
+    return text
+
+
+def _text_table(table: Table, paint: _Paint) -> str:
+    table = without_empty_columns(table)
+    titles = [plain(name.lstrip(">")) for name in table.header]
+    rows = [titles, *([plain(cell) for cell in row] for row in table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for row in rows if any(rows[0]) else rows[1:]:
+    for row in rows if any(titles) else rows[1:]:
         cells = []
         for name, cell, width in zip(table.header, row, widths, strict=True):
-            padding = " " * (width - cell_len(cell))
-            cells.append(padding + cell if name.startswith(">") else cell + padding)
+            tone = _WORD_TONES.get(re.split("[ ,:]", cell)[0], "") if name in _TONED_COLUMNS else ""
+            padding, text = " " * (width - cell_len(cell)), paint(cell, "strong" if row is titles else tone)
+            cells.append(padding + text if name.startswith(">") else text + padding)
         lines.append("  ".join(cells).rstrip())
     return "\n".join(lines)
 
 
-def as_text(document: Document) -> str:
+def text_width(table: Table) -> int:
+    """Return the columns of a terminal that a table takes."""
+    return max(map(cell_len, _text_table(table, _unpainted).splitlines()), default=0)
+
+
+def _as_text(document: Document, paint: _Paint) -> str:
+    def sentence(text: str, is_wrapped: bool = True) -> str:
+        return paint(_wrap(text) if is_wrapped else plain(text), text.tone if isinstance(text, Toned) else "")
+
     parts = []
     for block in document:
         if isinstance(block, Heading):
-            parts.append(f"{plain(block.text)}\n{'-' * cell_len(plain(block.text))}\n")
+            parts.append(f"{paint(plain(block.text), 'strong')}\n{'-' * cell_len(plain(block.text))}\n")
         elif isinstance(block, Verbatim):
             parts.append(f"{_plain_lines(block.text)}\n\n")
         elif isinstance(block, Items):
             parts.append("\n".join(_wrap(line, "- ", "  ") for line in block.lines) + "\n\n")
+        elif isinstance(block, Lines):
+            parts.append("\n".join(sentence(line, block.is_wrapped) for line in block.lines) + "\n\n")
         else:
-            parts.append((_text_table(block) if isinstance(block, Table) else _wrap(block)) + "\n\n")
+            parts.append(
+                (_text_table(block, paint) if isinstance(block, Table) else sentence(block)) + "\n\n"
+            )
     return "".join(parts).rstrip() + "\n"
+
+
+def as_text(document: Document) -> Text:
+    text = Text(_as_text(document, _unpainted))
+    text.document = document
+    return text
 
 
 def _escape(value: object) -> str:
@@ -177,6 +245,7 @@ def as_markdown(document: Document) -> str:
         elif isinstance(block, Verbatim):
             parts.append(textwrap.indent(_plain_lines(block.text), "    "))
         elif isinstance(block, Table):
+            block = without_empty_columns(block)
             rows = [
                 [_escape(name.lstrip(">")) for name in block.header],
                 ["---:" if name.startswith(">") else "---" for name in block.header],

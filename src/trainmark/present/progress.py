@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.progress_bar import ProgressBar
@@ -18,6 +18,7 @@ from trainmark.present.document import duration, number, plain
 from trainmark.store.records import TrialOutcome
 
 _LINE_SECONDS = 10.0
+_LATEST_LINES = 8
 
 
 def time_left(estimate_seconds: float, seconds_after: float) -> str:
@@ -67,16 +68,17 @@ class QuietProgress(PlainProgress):
 
 
 class LiveProgress(PlainProgress):
-    """Draws a progress bar on a terminal, below the lines for the trials."""
+    """Draws a progress bar on a terminal, below the latest rates. Only the lines of failures stay."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._latest: tuple[str, ...] = ()
         # Once a second: drawing takes CPU time from the trial.
         self._live = Live(
             console=Console(stderr=True), get_renderable=self._draw, refresh_per_second=1, transient=True
         )
 
-    def _draw(self) -> Table:
+    def _draw(self) -> Group:
         row = Table.grid(padding=(0, 2))
         row.add_row(
             ProgressBar(total=self._total, completed=self._done, width=16),
@@ -84,7 +86,7 @@ class LiveProgress(PlainProgress):
             Text(time_left(self._finish_at - time.monotonic(), self._seconds_after), style="bold"),
             Text(f"round {self._round} {self._label}", overflow="ellipsis"),
         )
-        return row
+        return Group(*(Text(line, no_wrap=True, overflow="ellipsis") for line in self._latest), row)
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):
@@ -95,7 +97,11 @@ class LiveProgress(PlainProgress):
         self._live.start()
 
     def end(self, case: Case, outcome: TrialOutcome, rate: float | None) -> None:
-        self.say(self._line(case, outcome, rate))
+        line = self._line(case, outcome, rate)
+        if rate:
+            self._latest = (*self._latest, plain(line))[-_LATEST_LINES:]
+        else:
+            self.say(line)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

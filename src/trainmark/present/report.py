@@ -9,10 +9,12 @@ from trainmark.present.sections.communication import COMMUNICATION_COLUMNS, comm
 from trainmark.present.sections.external import verification_of
 from trainmark.present.sections.hardware import HARDWARE_COLUMNS, hardware_cells, mfu_of
 from trainmark.present.sections.headline import text_opening
+from trainmark.present.tidying import tidied
 
 
 def _document(report: Report) -> Document:
-    return [*text_opening(report), *(block for section in SECTIONS for block in section.for_text(report))]
+    sections = (block for section in SECTIONS for block in section.for_text(report))
+    return [*tidied([*text_opening(report), *sections], report)]
 
 
 def _sheet(report: Report) -> Table:

@@ -103,7 +103,7 @@ def _software_problems(platform: Platform, device: str) -> Iterator[Problem]:
         yield Problem(
             "warning",
             "This processor emulates fp16, so wlmfp16 and convnet_fp16 will be slow.",
-            "None is needed, as the report marks those cases. Do not read them as half-precision speed.",
+            "The report marks those cases. Do not read them as half-precision speed.",
             False,
         )
 

@@ -38,7 +38,10 @@ def _claim(comparison: Comparison) -> str:
     interval = f"(95% interval {times(ratio.low)} to {times(ratio.high)})"
     margin = MARGIN if comparison.paired else UNPAIRED_MARGIN
     if comparison.verdict == "same":
-        return f"{ahead} and {behind} are equally fast, to within {margin:.0%}. The ratio is {times(ratio.value)} {interval}."
+        return (
+            f"{ahead} and {behind} are equally fast, to within {margin:.0%}. "
+            f"The ratio is {times(ratio.value)} {interval}."
+        )
     if comparison.may_be_chance:
         return f"{ahead} ran {size} as {behind} {interval}, which may be chance among so many comparisons."
     if comparison.verdict != "unclear":
@@ -69,16 +72,13 @@ def sentences(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     """Return a sentence for each of these comparisons of a run, with its caveats."""
     axes = {comparison.axis for comparison in comparisons}
     subjects = {axis: case_names(report.cases, (axis,)) for axis in axes}
-    return [
-        " ".join(
-            [
-                f"{subjects[comparison.axis][comparison.other_case]}{', unverified' * (not comparison.verified)}:",
-                _claim(comparison),
-                *_caveats(comparison),
-            ]
+    lines = []
+    for comparison in comparisons:
+        subject = subjects[comparison.axis][comparison.other_case] + ", unverified" * (
+            not comparison.verified
         )
-        for comparison in comparisons
-    ]
+        lines.append(" ".join([f"{subject}:", _claim(comparison), *_caveats(comparison)]))
+    return lines
 
 
 def tallies(comparisons: Sequence[Comparison]) -> list[str]:

@@ -7,7 +7,7 @@ from trainmark.analysis.metrics.accuracy import Accuracy
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import Estimate
-from trainmark.present.document import Document, Items, Table, number, span
+from trainmark.present.document import Document, Items, Table, count, number, span
 from trainmark.present.html import charts
 from trainmark.present.sections.section import Section
 
@@ -39,7 +39,7 @@ def misses(report: Report) -> list[str]:
     """Return a sentence for each case that missed the target accuracy."""
     return [
         f"{case.id} did not reach {accuracy.target:.4g} "
-        f"with {len(accuracy.missed_by)} of {len(accuracy.seeds)} seeds; "
+        f"with {len(accuracy.missed_by)} of {count(len(accuracy.seeds), 'seed')}; "
         f"their best was {_best_miss(accuracy):.4f}. "
         "It has no time to accuracy. Use more --epochs, or a lower target."
         for case in report.cases
@@ -113,6 +113,7 @@ SECTIONS = (
     Section(
         "Accuracy on held-out images, over the seeds",
         _accuracy,
+        in_brief=True,
         chart=lambda report: charts.accuracies(report.cases),
         caption="Each curve is the median over the seeds, and its whiskers reach the worst and the best.",
     ),

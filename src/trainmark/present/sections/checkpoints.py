@@ -85,4 +85,4 @@ def _checkpoints(report: Report) -> Document:
     ]
 
 
-SECTIONS = (Section("Checkpoints", _checkpoints, runs="all"),)
+SECTIONS = (Section("Checkpoints", _checkpoints, runs="all", in_brief=True),)

@@ -68,13 +68,16 @@ def _sentence(communication: Communication) -> str:
 
 def _communication(report: Report) -> Document:
     cases = [(case, case.communication) for case in report.cases if case.communication]
-    header = ["case", ">MB sent", ">link Mbit/s", ">step ms", ">computing", ">sending", ">waiting"]
-    table = Table([*header, ">of the bound", "95% interval"], [_row(*pair) for pair in cases])
+    header = ["case", ">MB sent", ">link Mbit/s", ">step ms", ">compute ms", ">send ms", ">wait ms"]
+    table = Table([*header, ">share of ideal rate", "95% interval"], [_row(*pair) for pair in cases])
     case_ids: dict[str, list[str]] = {}
     for case, communication in cases:
         if communication.bytes_per_step:
             case_ids.setdefault(_sentence(communication), []).append(case.id)
-    return [table, Items([f"{sentence} ({names(ids)})" for sentence, ids in case_ids.items()])]
+    lines = [f"{sentence} ({names(ids)})" for sentence, ids in case_ids.items()]
+    if any(communication.share_of_bound for _, communication in cases):
+        lines.append("At the ideal rate, a step takes only the longer of computing and sending.")
+    return [table, Items(lines)]
 
 
 def _input(report: Report) -> Document:

@@ -6,7 +6,7 @@ from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import value_of
 from trainmark.plan.cases import FITS
-from trainmark.present.document import Items, Table, duration, names, number, span
+from trainmark.present.document import Items, Table, duration, names, number, span, without_empty_columns
 from trainmark.present.html import charts
 from trainmark.present.sections.section import Section
 
@@ -95,10 +95,10 @@ def mfu_notes(report: Report) -> Items:
     return Items(lines)
 
 
-def without_empty_columns(header: list[str], rows: list[list[str]]) -> Table:
-    """Return a table without the columns that have only dashes."""
-    kept = [n for n in range(len(header)) if any(row[n] != "-" for row in rows)]
-    return Table([header[n] for n in kept], [[row[n] for n in kept] for row in rows if len(kept) > 1])
+def table_of_known(header: list[str], rows: list[list[str]]) -> Table:
+    """Return a table of the columns that have a value, or an empty one if only the first has."""
+    table = without_empty_columns(Table(header, rows))
+    return table if len(table.header) > 1 else Table(header, [])
 
 
 def efficiency_table(report: Report) -> Table:
@@ -122,8 +122,10 @@ def efficiency_table(report: Report) -> Table:
                     *map(number, joules),
                 ]
             )
-    header = ["case", ">GFLOP/s", ">matmul's", ">share", ">MFU", ">peak GB", ">cores used", ">by others"]
-    return without_empty_columns([*header, ">device J/item", ">CPU J/item"], rows)
+    header = ["case", ">GFLOP/s", ">matmul GFLOP/s", ">share of matmul", ">MFU", ">peak GiB"]
+    return table_of_known(
+        [*header, ">cores busy", ">other load, cores", ">device J/item", ">CPU J/item"], rows
+    )
 
 
 def devices_table(report: Report) -> Table:
@@ -145,7 +147,10 @@ def devices_table(report: Report) -> Table:
         ]
         for name, device in devices
     ]
-    return Table(["case", "host", "device", ">use", ">GB", ">C", ">MHz", ">W", "throttled"], rows)
+    return Table(
+        ["case", "host", "device", ">utilisation", ">memory GiB", ">Celsius", ">MHz", ">watts", "throttled"],
+        rows,
+    )
 
 
 def soak_table(report: Report) -> Table:
@@ -163,7 +168,10 @@ def soak_table(report: Report) -> Table:
         for case in report.cases
         if (soak := case.soak)
     ]
-    return Table(["case", "for", ">at first", ">at last", ">ratio", "95% interval", "the rate"], rows)
+    return Table(
+        ["case", "duration", ">first rate", ">last rate", ">last over first", "95% interval", "the rate"],
+        rows,
+    )
 
 
 def _largest_batch(case: CaseResult) -> str:
@@ -208,7 +216,8 @@ SECTIONS = (
         lambda report: [soak_table(report)],
         chart=lambda report: charts.soaks(report.cases),
         runs="all",
+        in_brief=True,
     ),
-    Section("Largest batches", lambda report: [Items(largest_batches(report))]),
-    Section("Traces for Perfetto", lambda report: [Items(_profiles(report))]),
+    Section("Largest batches", lambda report: [Items(largest_batches(report))], in_brief=True),
+    Section("Traces for Perfetto", lambda report: [Items(_profiles(report))], in_brief=True),
 )

@@ -6,7 +6,7 @@ from trainmark.analysis.metrics.layouts import LayoutResult
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.present.document import Document, Items, Table, names, number, span
-from trainmark.present.sections.hardware import mfu_of, without_empty_columns
+from trainmark.present.sections.hardware import mfu_of, table_of_known
 from trainmark.present.sections.section import Section
 from trainmark.worker.llm.layout import PARALLELISMS
 from trainmark.worker.protocol import MEGABYTE
@@ -31,9 +31,7 @@ def _layouts_table(cases: _Cases) -> Table:
         for case, layout in cases
     ]
     degrees = [">replicas", ">shard", ">tp", ">pp", ">ep"]
-    return without_empty_columns(
-        ["case", ">parameters", *degrees, ">global batch", "recompute", "pipeline"], rows
-    )
+    return table_of_known(["case", ">parameters", *degrees, ">global batch", "recompute", "pipeline"], rows)
 
 
 def _rates_table(cases: _Cases, is_cpu: bool) -> Table:
@@ -54,7 +52,7 @@ def _rates_table(cases: _Cases, is_cpu: bool) -> Table:
                 ]
             )
     header = ["case", f">for each {'rank' if is_cpu else 'device'}", "unit", "95% interval", ">MFU"]
-    return without_empty_columns([*header, ">peak GiB", ">estimated GiB", ">routing imbalance"], rows)
+    return table_of_known([*header, ">peak GiB", ">estimated GiB", ">routing imbalance"], rows)
 
 
 def _bytes_table(cases: _Cases) -> Table:
@@ -63,7 +61,7 @@ def _bytes_table(cases: _Cases) -> Table:
         for case, layout in cases
         if any((sent := layout.bytes_by_parallelism).values())
     ]
-    return without_empty_columns(["case", *(f">{kind} MB" for kind in PARALLELISMS)], rows)
+    return table_of_known(["case", *(f">{kind} MB" for kind in PARALLELISMS)], rows)
 
 
 def _notes(cases: _Cases) -> Items:
@@ -97,4 +95,4 @@ def _layouts(report: Report) -> Document:
     ]
 
 
-SECTIONS = (Section("Layouts", _layouts),)
+SECTIONS = (Section("Layouts", _layouts, in_brief=True),)

@@ -28,4 +28,4 @@ def _shapes(report: Report) -> Blocks:
     return [Table(header, rows)]
 
 
-SECTIONS = (Section("Shapes of matmul", _shapes, runs="all"),)
+SECTIONS = (Section("Shapes of matmul", _shapes, runs="all", in_brief=True),)

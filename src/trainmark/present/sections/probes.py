@@ -164,6 +164,8 @@ def _pair_blocks(report: Report) -> Blocks:
 
 
 SECTIONS = (
-    Section("Sweeps of message sizes", _sweep_blocks, _sweep_chart, charts.DOTS_CAPTION, runs="all"),
-    Section("Copies between devices, in GB/s", _pair_blocks, runs="all"),
+    Section(
+        "Sweeps of message sizes", _sweep_blocks, _sweep_chart, charts.DOTS_CAPTION, runs="all", in_brief=True
+    ),
+    Section("Copies between devices, in GB/s", _pair_blocks, runs="all", in_brief=True),
 )

@@ -27,6 +27,22 @@ def _percent(estimate: Estimate | None) -> str:
     )
 
 
+def scaling_verdict(scaling: Scaling) -> str:
+    """Say up to how many ranks the throughput scales."""
+    verdict = f"Throughput still scales at {scaling.points[-1].ranks} ranks, the largest count measured."
+    if scaling.unclear_beyond:
+        verdict = (
+            f"{CANNOT_TELL} whether throughput scales beyond {count(scaling.unclear_beyond, 'rank')}, "
+            f"which takes {MIN_GAIN:.0%} of the ideal gain."
+        )
+    if scaling.pays_up_to:
+        verdict = (
+            f"Throughput scales poorly beyond {count(scaling.pays_up_to, 'rank')}: "
+            f"larger counts bring under {MIN_GAIN:.0%} of the ideal gain."
+        )
+    return verdict
+
+
 def _series(scaling: Scaling) -> Document:
     place = "".join(f", {axis} {value}" for axis, value in scaling.axes.items())
     rows = [
@@ -41,21 +57,12 @@ def _series(scaling: Scaling) -> Document:
         ]
         for point in scaling.points
     ]
-    verdict = f"Throughput still scales at {scaling.points[-1].ranks} ranks, the largest count measured."
-    if scaling.unclear_beyond:
-        verdict = (
-            f"{CANNOT_TELL} whether throughput scales beyond {count(scaling.unclear_beyond, 'rank')}, "
-            f"which takes {MIN_GAIN:.0%} of the ideal gain."
-        )
-    if scaling.pays_up_to:
-        verdict = (
-            f"Throughput scales poorly beyond {count(scaling.pays_up_to, 'rank')}: "
-            f"larger counts bring under {MIN_GAIN:.0%} of the ideal gain."
-        )
+    work = "the same batch on each rank" if scaling.mode == "weak" else "one global batch for all ranks"
     return [
-        marked(f"{scaling.mode.capitalize()} scaling of {scaling.workload}{place}", scaling.verified) + ":",
+        marked(f"Workload {scaling.workload}{place}, with {work} ({scaling.mode} scaling)", scaling.verified)
+        + ":",
         Table([">ranks", ">hosts", scaling.unit, "per rank", "speed-up", "efficiency", ""], rows),
-        verdict,
+        scaling_verdict(scaling),
     ]
 
 
@@ -104,5 +111,5 @@ SECTIONS = (
         lambda report: [block for scaling in report.scaling for block in _series(scaling)],
         chart=lambda report: charts.several(map(charts.scaling, report.scaling)),
     ),
-    Section("What differs between the stacks", _stack_differences),
+    Section("What differs between the stacks", _stack_differences, in_brief=True),
 )

@@ -35,6 +35,12 @@ class Section:
     page_extras: Callable[[Report, Excerpts], Sequence[Part]] = lambda report, excerpts: ()
     # An --each-host run repeats every case on every host, so most sections would be too long for it.
     runs: Literal["ordinary", "each_host", "all"] = "ordinary"
+    # The short report has it too, because a run has this section only if it asked for what it shows.
+    in_brief: bool = False
+
+    def is_in_brief(self, report: Report) -> bool:
+        """A fleet's suite asks for many measurements at once, so its short report has only its verdict's."""
+        return self.in_brief and (self.runs == "each_host" or not report.fleet)
 
     def _applies_to(self, report: Report) -> bool:
         return self.runs in ("all", "each_host" if report.fleet else "ordinary")

@@ -1,21 +1,19 @@
 """The main sections of a run report: failures, notes, cases, comparisons and subscores."""
 
-import collections
 import os
 from collections.abc import Sequence
 
-from trainmark.analysis.compare.across_runs import CAVEAT
 from trainmark.analysis.compare.paired import Comparison
-from trainmark.analysis.report import DataUse, Report
+from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
-from trainmark.analysis.stats import MIN_ROUNDS
 from trainmark.plan.cases import UNSTATED, Axes
-from trainmark.present.document import Items, Table, Verbatim, count, marked, names, number, span
+from trainmark.present.document import Items, Table, Verbatim, count, marked, number, span
 from trainmark.present.html import charts
 from trainmark.present.html.blocks import Part
 from trainmark.present.sections.external import status_of
 from trainmark.present.sections.headline import score_axes
 from trainmark.present.sections.metrics import metrics_table
+from trainmark.present.sections.notes import note_blocks
 from trainmark.present.sections.section import Blocks, Collapsed, Section
 from trainmark.present.sections.timing import method_sentences
 from trainmark.store.artifacts.excerpts import Excerpts
@@ -132,11 +130,6 @@ def kernels_table(cases: Sequence[CaseResult]) -> Table:
     )
 
 
-def _size(data: DataUse) -> str:
-    what = {"images": f"images in {data.classes} classes", "text": "tokens", "pairs": "pairs of sentences"}
-    return f"{data.items:,} {what[data.kind]}"
-
-
 def subscores_table(report: Report) -> Table:
     subscores = [
         [tag, number(score.value), span(score.low, score.high), score_axes(entry)]
@@ -160,13 +153,18 @@ def _failure(report: Report, case: CaseResult) -> str:
     return line
 
 
-def _failures(report: Report) -> Blocks:
+def failure_lines(report: Report) -> list[str]:
+    """Return the status, the cause and the log of each case that is not ok."""
     listed_apart = {check.what for check in report.fleet.cases_not_run} if report.fleet else set()
-    lines = [
+    return [
         _failure(report, case)
         for case in report.cases
         if case.status not in (Status.OK, Status.PENDING) and case.workload not in listed_apart
     ]
+
+
+def _failures(report: Report) -> Blocks:
+    lines = failure_lines(report)
     rest = lines[_MAX_OPEN_LINES:]
     return [Items(lines[:_MAX_OPEN_LINES]), Collapsed(count(len(rest), "more case"), Items(rest))]
 
@@ -179,41 +177,9 @@ def _log_ends(report: Report, excerpts: Excerpts) -> list[Part]:
     return parts
 
 
-def _data_notes(report: Report) -> list[str]:
-    lines = [f"{data.name} ({_size(data)}) was read by {', '.join(data.workloads)}." for data in report.data]
-    readers = {workload for data in report.data for workload in data.workloads}
-    others = list(dict.fromkeys(case.workload for case in report.cases if case.workload not in readers))
-    if report.data and others:
-        lines.append(f"These kept their generated input: {', '.join(others)}.")
-    return lines
-
-
-def _notes(report: Report) -> Blocks:
-    """List the warnings and caveats. A page folds the warnings of a kind that occurs very often."""
-    lines, repeated = _data_notes(report), list[str]()
-    seen = collections.Counter[str]()
-    for finding in report.findings:
-        is_of_all = report.is_imported and len(finding.cases) == len(report.cases)
-        line = finding.message + (f" ({names(finding.cases)})" if finding.cases and not is_of_all else "")
-        seen[finding.kind] += 1
-        (lines if seen[finding.kind] <= _MAX_OPEN_LINES else repeated).append(line)
-    if transports := sorted(
-        {name for case in report.cases if len(set(case.hosts)) > 1 for name in case.transports}
-    ):
-        lines.append(f"Transports of the cases on several hosts: {', '.join(transports)}.")
-    if not all(comparison.paired for comparison in report.comparisons):
-        lines.append(
-            f"Unpaired ratios come from different {'logs' if report.is_imported else 'jobs'}. {CAVEAT}"
-        )
-    lines += [f"{problem.problem} {problem.fix}" for problem in report.problems if problem.affects_rates]
-    if any(case.rate and case.rate.low is None for case in report.cases):
-        lines.append(f"Fewer than {MIN_ROUNDS} rounds give no interval: take such a rate as a first look.")
-    return [Items(lines), Collapsed(f"{count(len(repeated), 'more warning')} like these", Items(repeated))]
-
-
 SECTIONS = (
     Section("Not ok", _failures, page_extras=_log_ends, runs="all"),
-    Section("Notes", _notes, runs="all"),
+    Section("Notes", note_blocks, runs="all"),
     Section("Cases", _cases, chart=lambda report: charts.rates(report.cases), caption=charts.DOTS_CAPTION),
     Section(
         "Comparisons",

@@ -201,7 +201,7 @@ def _document(tender: Tender) -> Document:
     title = scores[0].unit if tender.rank_by and scores else "score"
     cost = "total cost" if tender.energy_terms else "price"
     header = [
-        "rank",
+        "place",
         "bid",
         "device",
         f">{title} at max" if any(score.is_at_max for score in scores) else f">{title}",
@@ -210,7 +210,7 @@ def _document(tender: Tender) -> Document:
         ">price",
         f">{'rate' if tender.rank_by else 'score'} x devices / {cost}",
         "95% interval",
-        ">rank",
+        ">place by value",
     ]
     return [
         *_answer(tender),

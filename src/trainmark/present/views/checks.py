@@ -6,8 +6,10 @@ from xml.etree import ElementTree
 from trainmark.analysis.finding import CANNOT_TELL
 from trainmark.analysis.metrics.registry import RATE
 from trainmark.analysis.regression.references import Outcome, Verdict
-from trainmark.present.document import Document, Table, caveats, marked, number, plain, span
+from trainmark.present.document import Document, Table, Toned, caveats, marked, number, plain, span
 from trainmark.present.formats import View
+
+_COUNTED = {"pass": "passed", "miss": "missed", "error": "in error"}
 
 
 def _is_of_other_metric(outcome: Outcome) -> bool:
@@ -38,17 +40,31 @@ def _document(verdict: Verdict) -> Document:
         ]
         for outcome in verdict.checks
     ]
-    summary = ", ".join(f"{count} {name}" for name, count in counts.items())
+    summary = ", ".join(f"{amount:,} {_COUNTED.get(name, name)}" for name, amount in counts.items())
     host = "host" if any(outcome.host for outcome in verdict.checks) else ""
     unclear = sum(outcome.unclear for outcome in verdict.checks)
     doubt = (
         f" {CANNOT_TELL} whether {unclear} of these would repeat: "
         "a value is marked unclear if its interval crosses a bound, or if it has none."
     )
-    header = ["case", host, "result", ">value", "95% interval", ">reference", ">from", ">to", "unit", ""]
+    header = [
+        "case",
+        host,
+        "result",
+        ">value",
+        "95% interval",
+        ">reference",
+        ">lowest allowed",
+        ">highest allowed",
+        "unit",
+        "",
+    ]
     return [
         Table(header, rows),
-        f"{'PASSED' if verdict.passed else 'FAILED'}: {summary}.{doubt if unclear else ''}",
+        Toned(
+            f"{'PASSED' if verdict.passed else 'FAILED'}: {summary}.{doubt if unclear else ''}",
+            "good" if verdict.passed else "bad",
+        ),
     ]
 
 

@@ -93,9 +93,7 @@ def _tables(examination: Examination) -> dict[str, Table]:
 
 
 def _document(examination: Examination) -> Document:
-    problems = [
-        f"{problem.severity}: {problem.problem} Fix: {problem.fix}" for problem in examination.problems
-    ]
+    problems = [f"{problem.severity}: {problem.problem} {problem.fix}" for problem in examination.problems]
     return [
         *(block for title, table in _tables(examination).items() for block in section(title, table)),
         *section("What would go wrong", Items(problems or ["Nothing found."])),

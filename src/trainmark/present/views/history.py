@@ -61,6 +61,8 @@ def _document(history: History) -> Document:
     return [
         *([] if metric is RATE else [metric_sentence(metric)]),
         Table(["case", "device", ">runs", ">latest", "unit", "oldest to latest", ""], rows),
+        f"Each mark is one of a case's last {_MAX_RUNS_DRAWN} runs: "
+        f"{' '.join(_BARS)} go from low to high, and x is a run without a value.",
         *section("Steps", Items(steps)),
         *section("Alarms", Table(["case", "when", ">value", "against earlier runs", "run"], alarms)),
         *section("Not read" if metric is RATE else "Left out", Items(history.skipped)),
