@@ -11,10 +11,9 @@ COMMAND_GROUPS = {
     "Check and share": ("reference", "check", "import", "pack"),
     "Prepare": ("doctor", "list", "data"),
 }
-_AXES = "Axes: each takes a comma list, and compares its values with the first"
 OPTION_GROUPS = {
     "What to run": "suite skip size device plan",
-    _AXES: "batch precision ranks tuning strategy link_rate framework cudnn stack data loader",
+    "What to compare": "batch precision ranks tuning strategy link_rate framework cudnn stack data loader",
     "Large language models": "tp pp ep shard sequence recompute layers",
     "Dividing the work": "copies global_batch micro_batch ranks_per_node",
     "How long to measure": "quick rounds seconds steps timeout no_interleave seed",
@@ -54,15 +53,17 @@ EXAMPLES = {
 _MAX_UNGROUPED = 25
 
 
-def _write_section(formatter: Any, title: str, rows: list[tuple[str, str]], **layout: int) -> None:
+def _write_section(formatter: Any, title: str, rows: list[tuple[str, str]]) -> None:
     if rows:
         with formatter.section(title):
-            formatter.write_dl(rows, **layout)
+            formatter.write_dl(rows)
 
 
 def _write_examples(formatter: Any, command: str | None) -> None:
-    rows = [(f"trainmark {words}", text) for words, text in EXAMPLES.get(command or "", {}).items()]
-    _write_section(formatter, "Examples", rows, col_max=formatter.width // 2 + 10)
+    if examples := EXAMPLES.get(command or ""):
+        with formatter.section("Examples"):
+            for words, text in examples.items():
+                formatter.write(f"  # {text}\n  trainmark {words}\n")
 
 
 class GroupedCommand(TyperCommand):
@@ -78,14 +79,7 @@ class GroupedCommand(TyperCommand):
         groups = {"Arguments": arguments, **{title: names.split() for title, names in OPTION_GROUPS.items()}}
         for title, names in {**groups, "Other options": [*left]}.items():
             records = [left.pop(name).get_help_record(ctx) for name in names if name in left]
-            rows = [(flag, text) for flag, text in filter(None, records)]
-            if title == _AXES:
-                rows = [(flag, text[0].upper() + text[1:]) for flag, text in map(_without_axis_mark, rows)]
-            _write_section(formatter, title, rows)
-
-
-def _without_axis_mark(row: tuple[str, str]) -> tuple[str, str]:
-    return row[0], row[1].removeprefix("Axis: ")
+            _write_section(formatter, title, [*filter(None, records)])
 
 
 class GroupedCommands(TyperGroup):

@@ -14,7 +14,7 @@ _VERDICTS = ("faster", "perhaps faster", "slower", "perhaps slower", "same", "un
 
 def times(ratio: float) -> str:
     """Format a ratio, with enough digits to show a difference of a percent."""
-    return f"{ratio:,.2f}" if ratio >= 1 else f"{ratio:.3g}" if ratio < 0.1 else f"{ratio:.2f}"
+    return f"{ratio:.3g}" if ratio < 0.1 else f"{ratio:,.2f}"
 
 
 def _inverse(ratio: Estimate) -> Estimate:
@@ -45,7 +45,7 @@ def _claim(comparison: Comparison) -> str:
     if comparison.may_be_chance:
         return f"{ahead} ran {size} as {behind} {interval}, which may be chance among so many comparisons."
     if comparison.verdict != "unclear":
-        return f"{ahead} is {size} as {behind} {interval}."
+        return f"{ahead} {'are' if ahead.endswith(' ranks') else 'is'} {size} as {behind} {interval}."
     doubt = (
         "so it is unclear which is faster"
         if ratio.low <= 1

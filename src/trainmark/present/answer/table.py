@@ -11,6 +11,7 @@ from trainmark.present.document import (
     WIDTH,
     Document,
     Table,
+    count,
     number,
     shown_verdict,
     span,
@@ -86,5 +87,11 @@ def main_table(report: Report) -> Document:
         return [cases_table(report)]
     if len(report.cases) == 1 and mfu_of(report.cases[0]) is None:
         return []
-    more = len(report.cases) - _MAX_ROWS
-    return [_rates(report, report.cases[:_MAX_ROWS]), *([f"--full has {more:,} more."] if more > 0 else [])]
+    blocks: Document = [_rates(report, report.cases[:_MAX_ROWS])]
+    if (more := len(report.cases) - _MAX_ROWS) > 0:
+        blocks.append(f"--full has {count(more, 'more case')}.")
+    if any(comparison.paired for comparison in asked_comparisons(report)):
+        blocks.append(
+            "A ratio is the median of the rounds' own ratios, so it can differ from that of the rates."
+        )
+    return blocks
