@@ -22,7 +22,7 @@ from trainmark.plan import selection
 from trainmark.plan.files import validation
 from trainmark.plan.files.suite import load_suite
 from trainmark.plan.options.plan import Plan
-from trainmark.present.progress import make_progress
+from trainmark.present.progress import PlainProgress, make_progress
 from trainmark.store.folder import RunFolder
 
 
@@ -47,16 +47,12 @@ def reopen(path: Path, options: Mapping[str, Any], trust: bool) -> tuple[RunFold
     )
 
 
-@contextlib.contextmanager
-def execute_run(
-    folder: RunFolder, cluster: Cluster, stop: Stop, *, is_new: bool, retry: bool = False
-) -> Iterator[Report]:
-    """Run the remaining trials, save the HTML report, and yield the report to be shown.
-
-    If the run is unfinished, this then prints the command that continues it, and exits.
-    """
+def finish_run(
+    folder: RunFolder, cluster: Cluster, stop: Stop, progress: PlainProgress, *, is_new: bool, retry: bool
+) -> tuple[Report, StoppedError | None]:
+    """Run the remaining trials and save the HTML report. Return the report, and any cause of an early end."""
     stopped = None
-    with contextlib.closing(make_progress()) as progress:
+    with contextlib.closing(progress):
         try:
             continue_run(folder, cluster, stop, progress, retry)
         except StoppedError as error:
@@ -65,13 +61,30 @@ def execute_run(
             if is_new:
                 folder.discard()
             raise
-    run = folder.read()
-    report = make_report(run)
+    report = make_report(folder.read())
     progress.say(save_page(report))
+    return report, stopped
+
+
+def why_unfinished(stopped: StoppedError | None) -> str:
+    """Say why a run is not complete after `finish_run`."""
+    return str(stopped or "Trials remain for hosts that were not given")
+
+
+@contextlib.contextmanager
+def execute_run(
+    folder: RunFolder, cluster: Cluster, stop: Stop, *, is_new: bool, retry: bool = False
+) -> Iterator[Report]:
+    """Run the remaining trials, save the HTML report, and yield the report to be shown.
+
+    If the run is unfinished, this then prints the command that continues it, and exits.
+    """
+    progress = make_progress()
+    report, stopped = finish_run(folder, cluster, stop, progress, is_new=is_new, retry=retry)
     with contextlib.suppress(*([UserError] if stopped else [])):  # the terminal may have been closed
         yield report
     if not report.complete:
-        cause = stopped or "Trials remain for hosts that were not given"
-        command = "selftest" if run.manifest.plan.twins else "run"
+        cause = why_unfinished(stopped)
+        command = "selftest" if folder.manifest().plan.twins else "run"
         progress.say(f"{cause}. Continue with: trainmark {command} --resume {shlex.quote(str(folder.path))}")
         raise typer.Exit(STOPPED)

@@ -11,6 +11,7 @@ from trainmark.cli.output import NOT_OK, Format, Output, deliver
 from trainmark.errors import UserError
 
 if TYPE_CHECKING:
+    from trainmark.analysis.compare.across_runs import RunComparison
     from trainmark.analysis.procurement.bids import Tender
     from trainmark.analysis.procurement.energy import EnergyTerms
 
@@ -66,15 +67,42 @@ def compare(
     ] = None,
 ) -> None:
     """Compare two runs, or rank bids on a plan."""
+    from trainmark.analysis.procurement.bids import Tender
+    from trainmark.present.html.between import comparison_page
+    from trainmark.present.views.bids import TENDER
+    from trainmark.present.views.comparison import COMPARISON
+
+    energy = {
+        "kwh_price": kwh_price,
+        "years": years,
+        "utilisation": utilisation,
+        "wall_factor": wall_factor or None,
+    }
+    outcome = compare_or_rank(runs, plan, price, devices, suite, metric_name, unit, rank_by, energy)
+    if isinstance(outcome, Tender):
+        deliver(TENDER.render(outcome, format_name), output)
+        raise typer.Exit(0 if all(bid.rank and not bid.why_no_energy for bid in outcome.bids) else NOT_OK)
+    deliver(COMPARISON.render(outcome, format_name, comparison_page), output)
+
+
+def compare_or_rank(
+    runs: list[Path],
+    plan: Path | None,
+    price: list[str] | None,
+    devices: list[str] | None,
+    suite: str | None,
+    metric_name: str,
+    unit: list[str] | None,
+    rank_by: str | None,
+    energy: Mapping[str, object],
+) -> "RunComparison | Tender":
+    """Check the options of `compare`, and return the comparison, or with a plan the ranking of the bids."""
     from trainmark.analysis.compare.across_runs import compare_runs
     from trainmark.analysis.compare.reweight import reweigh
     from trainmark.analysis.metrics.registry import RATE, find_metric
     from trainmark.plan.files import validation
     from trainmark.plan.files.suite import load_suite
     from trainmark.plan.options.inspect_options import Units
-    from trainmark.present.html.between import comparison_page
-    from trainmark.present.views.bids import TENDER
-    from trainmark.present.views.comparison import COMPARISON
     from trainmark.store.sharing.archive import read_run
 
     metric = find_metric(metric_name)
@@ -84,12 +112,6 @@ def compare(
     units = validation.from_options(Units, {"unit": unit or []}).unit
     if plan and units:
         raise UserError("--unit is for comparing two runs, and --plan ranks bids. Leave out one of them.")
-    energy = {
-        "kwh_price": kwh_price,
-        "years": years,
-        "utilisation": utilisation,
-        "wall_factor": wall_factor or None,
-    }
     energy = {name: value for name, value in energy.items() if value is not None}
     if not plan and (rank_by is not None or energy):
         option = next(iter(energy), "rank_by").replace("_", "-")
@@ -97,9 +119,7 @@ def compare(
     if rank_by is not None and suite:
         raise UserError("--suite weighs a score, and --rank-by ranks by one case. Leave out one of them.")
     if plan:
-        tender = _rank(runs, plan, price or [], devices or [], suite, rank_by, energy)
-        deliver(TENDER.render(tender, format_name), output)
-        raise typer.Exit(0 if all(bid.rank and not bid.why_no_energy for bid in tender.bids) else NOT_OK)
+        return _rank(runs, plan, price or [], devices or [], suite, rank_by, energy)
     if len(runs) != 2 or price or devices:
         raise UserError("Give two runs, or give --plan FILE to rank any number of bids, with their prices.")
     first, second = map(read_run, runs)
@@ -108,7 +128,7 @@ def compare(
     if suite:
         weights = load_suite(suite)
         comparison = compare_runs(reweigh(first, weights), reweigh(second, weights), units=units)
-    deliver(COMPARISON.render(comparison, format_name, comparison_page), output)
+    return comparison
 
 
 def _energy_terms(

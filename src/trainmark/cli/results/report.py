@@ -1,7 +1,9 @@
 """The `report` command, and the functions with which other commands show a report."""
 
+import os
 import shlex
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +11,7 @@ import typer
 
 from trainmark.cli.options import Weights
 from trainmark.cli.output import Format, Output, deliver
+from trainmark.errors import UserError
 from trainmark.present.html.requirements import MissingPackageError, require_packages
 
 if TYPE_CHECKING:
@@ -66,11 +69,44 @@ def save_page(run_report: "Report") -> str:
     return f"The report is in {target}"
 
 
+def _csv_of_runs(paths: list[Path], suite: str | None) -> str:
+    from trainmark.present.document import plain
+    from trainmark.present.formats import as_csv
+    from trainmark.present.several_runs import run_names, sheet_of_runs
+
+    seen: dict[str, Path] = {}
+    for path in paths:
+        if (real := os.path.realpath(path)) in seen:
+            raise UserError(f"{seen[real]} and {path} are the same run. Give each once.")
+        seen[real] = path
+
+    def reports() -> Iterator[tuple[str, "Report"]]:  # one at a time, as a fleet's report is large
+        for name, path in zip(run_names(paths), paths, strict=True):
+            run_report = read_report(path, suite)
+            if not run_report.has_begun:
+                print(plain(f"{path} has not begun, so it has no rows."), file=sys.stderr)
+            yield name, run_report
+
+    return as_csv(sheet_of_runs(reports()))
+
+
 def report(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, finished or not, or an archive.")],
+    more: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[RUN]...", help="With --format csv: more runs, for one table of them all."),
+    ] = None,
     suite: Weights = None,
     format_name: Format = "text",
     output: Output = None,
 ) -> None:
     """Show the results of a run."""
+    if more and format_name != "csv":
+        raise UserError(
+            "Several runs make one table only with --format csv. Add that, or use `trainmark compare` "
+            "for two runs and `trainmark history` for many."
+        )
+    if more:
+        deliver(_csv_of_runs([run, *more], suite), output)
+        return
     deliver(render_report(read_report(run, suite), format_name), output)
