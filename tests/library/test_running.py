@@ -79,7 +79,7 @@ def test_progress_goes_to_standard_error_unless_it_is_turned_off(program):
     assert ("[1/6] round 1 mine" in loud, quiet) == (True, "")
 
 
-@pytest.mark.system
+@pytest.mark.thorough
 def test_a_run_that_ends_early_for_another_cause_raises_too(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINMARK_DEADLINE", str(int(time.time())))
     with pytest.raises(trainmark.StoppedError, match=r"Continue with: trainmark\.run\(resume="):

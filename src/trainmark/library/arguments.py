@@ -6,13 +6,13 @@ import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from trainmark.errors import UserError
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
-Values = T | Iterable[T]
+Values: TypeAlias = T | Iterable[T]
 
 # A command in backticks, which keeps its flags, or a flag with the word after it if that is clearly a value.
 _FLAG = re.compile(

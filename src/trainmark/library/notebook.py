@@ -3,14 +3,14 @@
 from trainmark.present.document import Document
 from trainmark.present.html.requirements import MissingPackageError, require_packages
 
-# Jupyter and Colab would typeset whatever stands between two dollar signs, as in a path or a log's line.
+# Jupyter would typeset whatever stands between two dollar signs, as in a path or a log's line.
 _NO_MATHEMATICS = "tex2jax_ignore mathjax_ignore"
 _STYLE = (
     "div.trainmark h2 {font-size: 1.1em}"
     "div.trainmark div.scroll {overflow-x: auto}"
     "div.trainmark table {margin-left: 0; table-layout: auto}"
-    "div.trainmark table :is(th, td) {text-align: left}"
-    "div.trainmark table .number {text-align: right}"
+    "div.trainmark table :is(th, td) {text-align: left !important}"
+    "div.trainmark table .number {text-align: right !important}"
 )
 
 
