@@ -8,6 +8,7 @@ from pathlib import Path
 
 import typer.main
 
+import trainmark
 from trainmark import api
 from trainmark.cli import output
 from trainmark.cli.app import app
@@ -81,6 +82,9 @@ def parameters(function):
 
 
 def python():
+    yield "python trainmark", set(trainmark.__all__)
+    for name in ("run", "load", "compare", "check"):
+        yield f"python trainmark.{name}()", parameters(getattr(trainmark, name))
     yield "python", set(api.__all__)
     for name in api.__all__:
         thing = getattr(api, name)

@@ -1,6 +1,6 @@
 """A document as HTML for the output of a notebook's cell."""
 
-from trainmark.present.document import Document
+from trainmark.present.document import Document, Lines
 from trainmark.present.html.requirements import MissingPackageError, require_packages
 
 # Jupyter would typeset whatever stands between two dollar signs, as in a path or a log's line.
@@ -22,4 +22,7 @@ def as_html(document: Document) -> str | None:
         return None
     from trainmark.present.html.render import render_parts
 
-    return f'<div class="trainmark {_NO_MATHEMATICS}"><style>{_STYLE}</style>{render_parts(document)}</div>'
+    parts: Document = []
+    for block in document:
+        parts += block.lines if isinstance(block, Lines) else [block]
+    return f'<div class="trainmark {_NO_MATHEMATICS}"><style>{_STYLE}</style>{render_parts(parts)}</div>'

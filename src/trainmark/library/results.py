@@ -10,6 +10,7 @@ from trainmark.analysis.report import Report
 from trainmark.library.arguments import require_switches
 from trainmark.library.frames import as_frame, trials_sheet
 from trainmark.library.notebook import as_html
+from trainmark.present.brief import brief
 from trainmark.present.document import Document, as_text
 from trainmark.present.formats import View
 from trainmark.present.report import REPORT
@@ -46,6 +47,9 @@ class RunResult(_Shown, Report):
 
     _view = REPORT
     weights: str | None = None  # the suite that `load` was given to score with
+
+    def _document(self) -> Document:
+        return brief(self)
 
     def to_pandas(self, *, rounds: bool = False) -> "pandas.DataFrame":
         """Return a row for each case, as in the CSV report. With `rounds`, return a row for each trial."""

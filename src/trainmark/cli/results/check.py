@@ -28,12 +28,13 @@ def check(
     from trainmark.analysis.regression.references import load_checked_references
     from trainmark.present.views.checks import VERDICT
 
-    verdict = _judge(run, load_checked_references(reference), junit)
+    verdict = judge(run, load_checked_references(reference), junit)
     deliver(VERDICT.render(verdict, format_name))
     raise typer.Exit(0 if verdict.passed else NOT_OK)
 
 
-def _judge(run: Path, references: list["Reference"], junit: Path | None) -> "Verdict":
+def judge(run: Path, references: list["Reference"], junit: Path | None) -> "Verdict":
+    """Check the run or the jobs at a path, and write JUnit XML if a file for it is given."""
     from trainmark.analysis.regression import references as analysis
     from trainmark.present.views.checks import as_junit
     from trainmark.store.group import read_group
@@ -74,7 +75,7 @@ def report_and_check(
     if references is None:
         deliver(render_report(report, format_name))
         return report.passed
-    verdict = _judge(Path(report.run), references, junit)
+    verdict = judge(Path(report.run), references, junit)
     if format_name == "json":
         deliver(as_json({**as_plain(report), "check": verdict}))
     elif format_name == "html":
