@@ -17,6 +17,7 @@ from trainmark.present.document import Table, as_text
 from trainmark.present.tidying import without_constant_columns
 from trainmark.worker.protocol import Load
 
+RAN = "bf16 ran 1.10 times as fast as fp32"
 ESCAPE = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -58,20 +59,20 @@ def test_the_quick_suite_fits_a_screen_however_many_notes_it_has(tmp_path):
 @pytest.mark.parametrize(
     ("ratios", "sentence"),
     [
-        ([1.7, 1.8, 1.8, 1.8, 1.8, 1.9], "vae: bf16 is 1.80 times as fast as fp32 (95% interval 1.70 to 1.90)."),
-        ([0.4, 0.5, 0.5, 0.5, 0.5, 0.8], "vae: fp32 is 2.00 times as fast as bf16 (95% interval 1.25 to 2.50)."),
-        ([0.99, 1, 1, 1, 1, 1.01], "vae: bf16 and fp32 are equally fast, to within 2%."),
-        ([0.9, 1.1, 1.1, 1.1, 1.1, 1.3], "vae: bf16 ran 1.10 times as fast as fp32 (95% interval 0.90 to 1.30), so it is unclear"),
-        ([1.01, 1.1, 1.1, 1.1, 1.1, 1.3], "vae: bf16 ran 1.10 times as fast as fp32 (95% interval 1.01 to 1.30), which may be less than 2%"),
-        ([3, 3], "vae: bf16 ran 3.00 times as fast as fp32, which may be chance: an interval needs at least 6"),
+        ([1.7, 1.8, 1.8, 1.8, 1.8, 1.9], "bf16 is 1.80 times as fast as fp32 (95% interval 1.70 to 1.90)."),
+        ([0.4, 0.5, 0.5, 0.5, 0.5, 0.8], "fp32 is 2.00 times as fast as bf16 (95% interval 1.25 to 2.50)."),
+        ([0.99, 1, 1, 1, 1, 1.01], "bf16 and fp32 are equally fast, to within 2%."),
+        ([0.9, 1.1, 1.1, 1.1, 1.1, 1.3], f"{RAN} (95% interval 0.90 to 1.30), so it is unclear"),
+        ([1.01, 1.1, 1.1, 1.1, 1.1, 1.3], f"{RAN} (95% interval 1.01 to 1.30), which may be less than 2%"),
+        ([1.1, 1.1], f"{RAN}, which may be chance: an interval needs at least 6"),
     ],
-)  # fmt: skip
+)
 def test_a_comparison_says_which_is_faster_and_how_surely(tmp_path, ratios, sentence):
     def rate(case, number):
         return 100.0 * (ratios[number - 1] if case.axes.precision == "bf16" else 1)
 
     options = {"workloads": "vae", "precision": "fp32,bf16", "rounds": len(ratios)}
-    assert words(shown(tmp_path, rate, **options)).startswith(sentence)
+    assert words(shown(tmp_path, rate, **options)).startswith(f"vae: {sentence}")
 
 
 @pytest.mark.parametrize("arguments", [[], ["--full"]])

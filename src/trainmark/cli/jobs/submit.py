@@ -9,7 +9,7 @@ import typer
 
 from trainmark.cli import options as shared
 from trainmark.cli.options import JOB, PLAN, WHERE, given, takes
-from trainmark.cli.output import NOT_OK, STOPPED, Format, deliver
+from trainmark.cli.output import NOT_OK, STOPPED, Format, Full, deliver
 from trainmark.cli.results.check import load_references, report_and_check
 from trainmark.errors import UserError
 
@@ -46,6 +46,7 @@ def submit(
             help="Estimate memory, layouts and time for this card, such as h100-sxm. It requests nothing.",
         ),
     ] = None,
+    full: Full = False,
     format_name: Format = "text",
     **options: Any,
 ) -> None:
@@ -96,7 +97,7 @@ def submit(
         _name_models_that_do_not_fit(job_plans)
         path, queued = submission.submit_all(out, suite, scheduler_name, job_plans, run_plan.ranks)
     if wait:
-        _wait(path, queued, lambda report: report_and_check(report, references, junit, format_name))
+        _wait(path, queued, lambda report: report_and_check(report, references, junit, format_name, full))
     deliver(JOBS.render(describe_jobs(path), format_name))
 
 

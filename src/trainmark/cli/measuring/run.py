@@ -8,7 +8,7 @@ import typer
 
 from trainmark.cli import options as shared
 from trainmark.cli.options import PLAN, WHERE, given, takes
-from trainmark.cli.output import NOT_OK, Format, deliver
+from trainmark.cli.output import NOT_OK, Format, Full, deliver
 from trainmark.cli.results.check import load_references, report_and_check
 from trainmark.errors import UserError
 
@@ -31,6 +31,7 @@ def run(
             metavar="NAME", help="With --dry-run: plan for this card, such as h100-sxm, without having one."
         ),
     ] = None,
+    full: Full = False,
     format_name: Format = "text",
     **options: Any,
 ) -> None:
@@ -68,7 +69,7 @@ def run(
         else:
             folder, cluster = begin(scope.enter_context(planned(options, plan)), out)
         with execute_run(folder, cluster, stop, is_new=not resume, retry=retry_failed) as report:
-            passed = report_and_check(report, references, junit, format_name)
+            passed = report_and_check(report, references, junit, format_name, full)
     raise typer.Exit(0 if passed else NOT_OK)
 
 

@@ -64,7 +64,11 @@ def load_references(reference: Path | None, junit: Path | None) -> list["Referen
 
 
 def report_and_check(
-    report: "Report", references: list["Reference"] | None, junit: Path | None, format_name: str
+    report: "Report",
+    references: list["Reference"] | None,
+    junit: Path | None,
+    format_name: str,
+    is_full: bool,
 ) -> bool:
     """Print a run's report, and its check if there are references. Return whether everything passed."""
     from trainmark.present.formats import as_json, as_plain
@@ -73,7 +77,7 @@ def report_and_check(
     from trainmark.present.views.checks import VERDICT
 
     if references is None:
-        deliver(render_report(report, format_name))
+        deliver(render_report(report, format_name, is_full))
         return report.passed
     verdict = judge(Path(report.run), references, junit)
     if format_name == "json":
@@ -81,6 +85,8 @@ def report_and_check(
     elif format_name == "html":
         deliver(REPORT.render(report, format_name, lambda _: checked_page(report, verdict)))
     else:
-        before = "" if format_name == "csv" else REPORT.render(report, format_name) + "\n"
-        deliver(before + VERDICT.render(verdict, format_name))
+        if format_name != "csv":
+            deliver(render_report(report, format_name, is_full))
+            deliver("\n")
+        deliver(VERDICT.render(verdict, format_name))
     return report.passed and verdict.passed

@@ -7,7 +7,7 @@ import typer
 
 from trainmark.cli import options as shared
 from trainmark.cli.options import given, takes, value_option
-from trainmark.cli.output import NOT_OK, Format, deliver
+from trainmark.cli.output import NOT_OK, Format, Full, deliver
 from trainmark.cli.results.report import render_report, save_page
 
 _OPTIONS = {
@@ -33,6 +33,7 @@ def import_logs(
         list[Path], typer.Argument(metavar="FILE...", help="Logs, tables, or folders or archives of them.")
     ],
     out: shared.Out = None,
+    full: Full = False,
     format_name: Format = "text",
     **options: Any,
 ) -> None:
@@ -54,5 +55,5 @@ def import_logs(
     folder = write_run(supply(read_paths(paths, settings, say), settings, say), out, settings.date)
     report = make_report(folder.read())
     say(save_page(report))
-    deliver(render_report(report, format_name))
+    deliver(render_report(report, format_name, full))
     raise typer.Exit(0 if report.passed else NOT_OK)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from trainmark.cli.options import Weights
-from trainmark.cli.output import Format, Output, deliver
+from trainmark.cli.output import Format, Full, Output, deliver
 from trainmark.errors import UserError
 from trainmark.present.html.requirements import MissingPackageError, require_packages
 
@@ -34,13 +34,17 @@ def read_report(path: Path, suite: str | None = None) -> "Report":
     return make_group_report(str(path.absolute()), group, runs) if group else make_report(runs[0])
 
 
-def render_report(run_report: "Report", format_name: str) -> str | Iterable[str]:
-    """Return a report as text in one of the output formats. JSON comes in pieces."""
+def render_report(run_report: "Report", format_name: str, is_full: bool = False) -> str | Iterable[str]:
+    """Return a report in one of the output formats. Text is short unless it is full, and JSON comes in pieces."""
+    from trainmark.present.brief import brief
+    from trainmark.present.document import as_text
     from trainmark.present.formats import JsonPieces
     from trainmark.present.html.run import page_of
     from trainmark.present.report import REPORT
     from trainmark.store.sharing.archive import opened
 
+    if format_name == "text" and not is_full:
+        return as_text(brief(run_report))
     if format_name == "json":
         return JsonPieces(run_report)
     path = Path(run_report.run)
@@ -97,6 +101,7 @@ def report(
         typer.Argument(metavar="[RUN]...", help="With --format csv: more runs, for one table of them all."),
     ] = None,
     suite: Weights = None,
+    full: Full = False,
     format_name: Format = "text",
     output: Output = None,
 ) -> None:
@@ -109,4 +114,4 @@ def report(
     if more:
         deliver(_csv_of_runs([run, *more], suite), output)
         return
-    deliver(render_report(read_report(run, suite), format_name), output)
+    deliver(render_report(read_report(run, suite), format_name, full), output)
