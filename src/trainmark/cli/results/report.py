@@ -35,7 +35,7 @@ def read_report(path: Path, suite: str | None = None) -> "Report":
 
 
 def render_report(run_report: "Report", format_name: str, is_full: bool = False) -> str | Iterable[str]:
-    """Return a report in one of the output formats. Text is short unless it is full, and JSON comes in pieces."""
+    """Return a report in an output format. Text is short unless it is full, and JSON comes in pieces."""
     from trainmark.present.brief import brief
     from trainmark.present.document import as_text
     from trainmark.present.formats import JsonPieces
