@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from trainmark.analysis.acceptance.faults import UNCLEAR, Fault, NotChecked
+from trainmark.analysis.acceptance.faults import UNCLEAR, CaseFault, Fault, NotChecked
 from trainmark.analysis.acceptance.slowness import slow_members
 from trainmark.analysis.expectation import LOW
 from trainmark.analysis.results import CaseResult
@@ -70,11 +70,15 @@ def _slow(
         where = "" if number is None else f" on device {number} ({result.devices[number]})"
         is_whole_host = slow_devices[result.id] == len(result.copy_rates)
         part = _part(cases[0], result, None if is_whole_host else number)
-        yield Fault(
+        yield CaseFault(
             str(result.axes.host),
             kind,
             part,
             f"{result.workload}{where} runs at {ratio:.0%} of the usual rate",
+            case=result.id,
+            workload=result.workload,
+            device=number,
+            ratio=ratio,
         )
 
 
@@ -104,7 +108,27 @@ def _low(case: Case, result: CaseResult) -> Iterator[Fault]:
     is_whole_host = len(expected.low_copies) == len(result.copy_rates)
     for number in [None] if is_whole_host else expected.low_copies:
         where = "" if number is None else f"on device {number}, "
-        yield Fault(str(result.axes.host), LOW, _part(case, result, number), where + text)
+        yield CaseFault(
+            str(result.axes.host),
+            LOW,
+            _part(case, result, number),
+            where + text,
+            case=result.id,
+            workload=result.workload,
+            device=number,
+        )
+
+
+def _failed(result: CaseResult) -> Fault:
+    return CaseFault(
+        str(result.axes.host),
+        result.status,
+        f"the log of {result.workload}",
+        str(result.reason),
+        case=result.id,
+        workload=result.workload,
+        has_failed=True,
+    )
 
 
 def judge_cases(
@@ -121,11 +145,7 @@ def judge_cases(
         if run.manifest.suite.accepts and all(result.status == Status.UNSUPPORTED for result in across):
             not_checked.append(NotChecked(cases[0].workload, str(across[0].reason)))
             continue
-        found = [
-            Fault(str(result.axes.host), result.status, f"the log of {result.workload}", str(result.reason))
-            for result in across
-            if result.status not in (Status.OK, Status.PENDING)
-        ]
+        found = [_failed(result) for result in across if result.status not in (Status.OK, Status.PENDING)]
         found += (
             fault for result in across if run.manifest.suite.accepts for fault in _low(cases[0], result)
         )

@@ -16,6 +16,17 @@ class Fault:
     drains: bool = True  # False if the host shares the fault with others, as it does a switch's
 
 
+@dataclass(frozen=True, kw_only=True)
+class CaseFault(Fault):
+    """A fault that one case shows: it failed, or its rate is low."""
+
+    case: str
+    workload: str
+    has_failed: bool = False
+    device: int | None = None  # the copy that shows it, unless that is the host's own rate
+    ratio: float | None = None  # of its rate to the usual one
+
+
 @dataclass(frozen=True)
 class NotChecked:
     """A check that could not be made, which is therefore not passed."""

@@ -12,6 +12,7 @@ from trainmark.analysis.acceptance.hardware import hardware_faults, wrong_result
 from trainmark.analysis.acceptance.health import HealthVerdict, judge_health
 from trainmark.analysis.acceptance.host_links import bad_links, best_links, current_links
 from trainmark.analysis.acceptance.storage import slow_restores
+from trainmark.analysis.bulky import NOT_IN_JSON
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.options.hostlist import fold
@@ -54,6 +55,12 @@ class FleetVerdict:
     health: HealthVerdict = field(default_factory=HealthVerdict)
     shared_faults: list[SharedFault] = field(default_factory=list)
     cases_not_run: list[NotChecked] = field(default_factory=list)  # that no host supports, in an acceptance
+    # Every fault and doubt in full, of which `hosts` has the texts.
+    found: list[Fault] = field(default_factory=list, metadata={NOT_IN_JSON: True})
+
+    @property
+    def faults(self) -> list[Fault]:
+        return [fault for fault in self.found if fault.kind != UNCLEAR]
 
 
 def _parts(faults: Sequence[Fault]) -> list[str]:
@@ -123,4 +130,4 @@ def judge_fleet(
             )
         )
     bad_hosts = fold(host.name for host in hosts if host.faults)
-    return FleetVerdict(hosts, bad_hosts, links, fabric, health, _shared(found), cases_not_run)
+    return FleetVerdict(hosts, bad_hosts, links, fabric, health, _shared(found), cases_not_run, found)

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 
 from trainmark.analysis.acceptance.case_faults import SLOW_SHARE_OF_SHARED_PARTS
-from trainmark.analysis.acceptance.faults import UNCLEAR, Fault, NotChecked
+from trainmark.analysis.acceptance.faults import UNCLEAR, CaseFault, Fault, NotChecked
 from trainmark.analysis.acceptance.slowness import slow_members
 from trainmark.analysis.metrics.checkpoints import BYPASSED
 from trainmark.analysis.metrics.registry import METRICS
@@ -27,8 +27,9 @@ def slow_restores(setup: Setup, results: Mapping[str, CaseResult]) -> Iterator[F
         for index, is_beyond_chance in slow.items():
             case, rates = rated[index]
             text = f"{case.workload} restores at {statistics.median(rates) / usual:.0%} of the usual rate"
-            yield Fault(
-                str(case.axes.host), "slow" if is_beyond_chance else UNCLEAR, "path to the storage", text
+            kind = "slow" if is_beyond_chance else UNCLEAR
+            yield CaseFault(
+                str(case.axes.host), kind, "path to the storage", text, case=case.id, workload=case.workload
             )
 
 

@@ -8,14 +8,15 @@ from trainmark.analysis.metrics.registry import METRICS, RATE, Metric
 from trainmark.analysis.regression.changepoints import MIN_EARLIER_RUNS
 from trainmark.analysis.regression.history import History, Series
 from trainmark.analysis.stats import UNPAIRED_MARGIN
-from trainmark.present.document import Heading, Items, count, marked, number, shown_verdict, with_interval
+from trainmark.present.document import Heading, Items, count, marked, shown_verdict, with_interval
 from trainmark.present.html import figures
 from trainmark.present.html.blocks import Chart, Page, Part, titled
 from trainmark.present.html.charts import several
 from trainmark.present.html.figures import FROM_ZERO, GREY, VERDICT_COLOURS, Line, Row
 from trainmark.present.views import comparison, history
 
-_MAX_SERIES = 60
+_MAX_SERIES, _MAX_SENTENCES = 60, 12
+_SAID = {"same": "the same", "unclear": "not clearly different"}
 
 
 def _split(document: list[Part]) -> tuple[list[Part], list[Part]]:
@@ -38,7 +39,7 @@ def comparison_page(runs: RunComparison) -> Page:
     )
     answer = f"The second run's cases{in_metric}: " + ", ".join(f"{n} {name}" for name, n in verdicts.items())
     if score := runs.score or runs.shared_score:
-        verdict = {"same": "the same", "unclear": "not clearly different"}.get(score.verdict, score.verdict)
+        verdict = _SAID.get(score.verdict, score.verdict)
         scope, title = "", "score"
         if shared := runs.shared_score:
             scope, title = f" in the {count(len(shared.workloads), 'shared workload')}", "partial score"
@@ -65,14 +66,15 @@ def comparison_page(runs: RunComparison) -> Page:
         for pair in runs.comparisons
         if pair.ratio
     ]
-    clear = [
-        f"{row.label} is {row.note}{in_metric}, at {number(row.estimate.value)} times."
+    said = [
+        f"{row.label} is {_SAID.get(row.note, row.note)}{in_metric}, "
+        f"at {with_interval(row.estimate, 'times')}."
         for row in sorted(rows, key=lambda row: row.estimate.value)
-        if row.note in (metric.improved, metric.regressed)
+        if row.note in (metric.improved, metric.regressed) or len(rows) <= _MAX_SENTENCES
     ]
     (first, second, *sentences), tables = _split([*comparison.COMPARISON.document(runs)])
     parts = [
-        *titled("Findings", [Items([*map(str, sentences), *clear[: figures.MAX_ROWS]])]),
+        *titled("Findings", [Items([*map(str, sentences), *said[: figures.MAX_ROWS]])]),
         *titled("Ratios", [figures.dots("The second run over the first", rows, margin=UNPAIRED_MARGIN)]),
         *tables,
     ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.present.document import Block, Heading
+from trainmark.present.document import Block, Heading, Table
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Chart:
     traces: Sequence[dict[str, Any]]  # Plotly's, as plain data
     layout: dict[str, Any]
     height_pixels: int = 260
+    note: str = ""  # how to read it
+    figures: Table | None = None  # shown in its place where scripts do not run
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,21 @@ class Fold:
     cells: Sequence[str]
     content: Sequence["Part"]
     tone: str = ""  # "good", "bad" or "warn"
+    prints: bool = True  # even if it is closed
 
 
 @dataclass(frozen=True)
 class Folds:
     folds: Sequence[Fold]
+
+
+@dataclass(frozen=True)
+class Box:
+    """Parts that belong together, under a title and beside a coloured line."""
+
+    title: str
+    content: Sequence["Part"]
+    tone: str
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ class Pictures:
     pictures: Sequence[Picture]
 
 
-Part = Block | Chart | Charts | Folds | Tiles | Pictures
+Part = Block | Box | Chart | Charts | Folds | Tiles | Pictures
 
 
 @dataclass(frozen=True)
@@ -79,6 +91,7 @@ class Page:
     tone: str = ""
     about: str = ""
     parts: Sequence[Part] = field(default_factory=list)
+    doubts: Sequence[str] = ()  # the reasons not to rely on the answer
 
 
 def has_content(part: Part | None) -> bool:

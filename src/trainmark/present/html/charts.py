@@ -8,17 +8,23 @@ from typing import TypeVar
 
 from trainmark.analysis.compare.paired import MARGIN
 from trainmark.analysis.compare.scaling import Scaling
+from trainmark.analysis.metrics.registry import RATE
+from trainmark.analysis.regression.references import Verdict
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate
-from trainmark.present.document import marked, shown_verdict
+from trainmark.present.document import count, marked, shown_verdict
 from trainmark.present.html import figures
 from trainmark.present.html.blocks import Chart, Charts
 from trainmark.present.html.figures import FROM_ZERO, GREY, PERCENT, VERDICT_COLOURS, Line, Row
 from trainmark.present.names import describe_value, places
 
 DOTS_CAPTION = "Dots are medians over the rounds, and whiskers are 95% intervals."
-_MAX_CHARTS = 30
+RATIOS_CAPTION = (
+    "Above 1 is faster. Where both cases ran in the same rounds, a ratio is the median of the rounds' own "
+    "ratios, which cancels noise that met both. So it can differ from the ratio of their median rates."
+)
+_MAX_CHARTS, _MAX_RATE_CHARTS = 30, 6
 _PART_COLOURS = {
     "computing": figures.BLUE,
     "computing and exchanging": GREY,
@@ -47,11 +53,74 @@ def several(charts: Iterable[Chart], limit: int = _MAX_CHARTS) -> Charts:
     return Charts(drawn[:limit], max(0, len(drawn) - limit))
 
 
-def rates(cases: Sequence[CaseResult]) -> Chart:
-    """Chart the rate of each case."""
-    names, units = labels(cases), {case.unit for case in cases if case.rate}
-    rows = [Row(marked(names[case.id], case.verified), case.rate, case.unit) for case in cases if case.rate]
-    return figures.dots(units.pop() if len(units) == 1 else "Items per second, each in its own unit", rows)
+def _rates(cases: Sequence[CaseResult]) -> Charts:
+    """Chart the rates with one axis for each workload, since only its own cases do the same work."""
+    variants = places(cases)
+    return several(
+        figures.dots(
+            f"{workload}, {unit}",
+            [
+                Row(marked(variants[case.id] or case.id, case.verified), case.rate, unit)
+                for case in block
+                if case.rate
+            ],
+        )
+        for (workload, unit), block in _grouped(cases, lambda case: (case.workload, case.unit)).items()
+        if sum(bool(case.rate) for case in block) > 1
+    )
+
+
+def _shares_of(cases: Sequence[CaseResult], field: str, title: str, note: str) -> Chart:
+    names = labels(cases)
+    rows = [Row(names[case.id], share) for case in cases if (share := getattr(case.efficiency, field, None))]
+    if lacking := sum(bool(case.rate) for case in cases) - len(rows):
+        note += f" The share is not known for {count(lacking, 'other case')}."
+    return figures.dots(title, rows, form=".0%", note=note)
+
+
+def _of_matmul(cases: Sequence[CaseResult]) -> Chart:
+    note = "100% is the rate at which the same device multiplied large matrices in the same trial."
+    return _shares_of(cases, "share_of_matmul", "The model's FLOP/s as a share of the matmul rate", note)
+
+
+def _standard(cases: Sequence[CaseResult]) -> str:
+    """Return what the first chart of a run holds its cases against."""
+    rated = collections.Counter(case.workload for case in cases if case.rate)
+    if all(amount > 1 for amount in rated.values()):
+        return "each other" if len(rated) <= _MAX_RATE_CHARTS else "the baseline"
+    for field in ("mfu", "share_of_matmul"):
+        if any(getattr(case.efficiency, field, None) for case in cases):
+            return field
+    return "each other"
+
+
+def leading(cases: Sequence[CaseResult]) -> Chart | Charts | None:
+    """Chart the cases against something that makes them comparable. Rates of different work are not."""
+    standard = _standard(cases)
+    if standard == "mfu":
+        note = "100% is the dense peak of the card's datasheet, in the case's precision."
+        return _shares_of(cases, "mfu", "The model's FLOP/s as a share of the card's peak (MFU)", note)
+    if standard == "share_of_matmul":
+        return _of_matmul(cases)
+    return _rates(cases) if standard == "each other" else None  # the comparisons have the chart
+
+
+def against_references(verdict: Verdict) -> Chart:
+    """Chart each checked value over its reference."""
+    colours = {"pass": VERDICT_COLOURS["faster"], "miss": VERDICT_COLOURS["slower"]}
+    rows = [
+        Row(
+            " · ".join(
+                filter(None, (check.case, check.metric != RATE.name and check.metric, check.host, check.job))
+            ),
+            Estimate(check.value, check.value_low, check.value_high).times(1 / check.reference),
+            check.result + ", unclear" * check.unclear,
+            colours[check.result],
+        )
+        for check in sorted(verdict.checks, key=lambda check: check.result == "pass")
+        if check.value and check.reference and check.result in colours
+    ]
+    return figures.dots("The value over its reference", rows, margin=0)
 
 
 def ratios(report: Report) -> Charts:
@@ -205,19 +274,13 @@ def accuracies(cases: Sequence[CaseResult]) -> Charts:
     return several(charts)
 
 
-def efficiency(cases: Sequence[CaseResult]) -> Chart:
-    """Chart each case's FLOP/s as a share of the measured matmul rate."""
-    names = labels(cases)
-    rows = [
-        Row(names[case.id], share)
-        for case in cases
-        if case.efficiency and (share := case.efficiency.share_of_matmul)
-    ]
-    return figures.dots("The model's FLOP/s as a share of the matmul rate", rows, form=".0%")
+def efficiency(cases: Sequence[CaseResult]) -> Chart | None:
+    """Chart each case's FLOP/s as a share of the measured matmul rate, unless that is the first chart."""
+    return None if _standard(cases) == "share_of_matmul" else _of_matmul(cases)
 
 
 def telemetry(cases: Sequence[CaseResult]) -> Charts:
-    """Chart each device through the last window of the hottest case, and of lines case that soaked."""
+    """Chart each device through the last window of the hottest case, and of every case that soaked."""
     names, charts = labels(cases), []
     watched = [(case, case.telemetry.devices) for case in cases if case.telemetry and case.telemetry.devices]
     watched.sort(key=lambda pair: -max(device.celsius or 0 for device in pair[1]))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainmark.analysis.stats import Estimate
-from trainmark.present.document import number, span
+from trainmark.present.document import Table, number, span
 from trainmark.present.html.blocks import Chart
 
 MAX_ROWS = 60
@@ -14,6 +14,8 @@ BLUE, GREY = "#3b82d6", "#8793a2"
 VERDICT_COLOURS = {"faster": "#2fa372", "slower": "#d0574b", "same": BLUE}
 _ROW_PIXELS, _FRAME_PIXELS = 30, 56
 _WIDE_SPREAD = 20
+_RATIO_STEPS, _MAX_EVEN_SPREAD, _MAX_TICKS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5), 5, 6
+_MIN_BAND_SHARE = 0.03  # of the axis
 _MAX_LINES = 8  # the number of colours in page.js
 
 
@@ -55,50 +57,90 @@ def _with_rows(title: str, rows: int) -> str:
     return title if rows <= MAX_ROWS else f"{title} (the first {MAX_ROWS} of {rows:,})"
 
 
-def dots(title: str, all_rows: Sequence[Row], *, margin: float | None = None, form: str = "") -> Chart:
+def _ratio_ticks(lowest: float, highest: float) -> list[float]:
+    """Return a few round ratios between the ends of an axis, of which 1 is always one."""
+    decades = range(math.floor(math.log10(lowest)), math.ceil(math.log10(highest)) + 1)
+    ladders = [
+        *([1 + step * n for n in range(-_MAX_TICKS, _MAX_TICKS + 1)] for step in _RATIO_STEPS),
+        [digit * 10.0**decade for decade in decades for digit in (1, 2, 5)],
+        *([10.0**decade for decade in decades if decade % stride == 0] for stride in (1, 3)),
+    ]
+    for ladder in ladders[0 if highest < _MAX_EVEN_SPREAD * lowest else len(_RATIO_STEPS) :]:
+        if len(ticks := [round(tick, 12) for tick in ladder if lowest <= tick <= highest]) <= _MAX_TICKS:
+            return ticks
+    return [1.0]
+
+
+def _ratio_layout(ends: Sequence[float], margin: float) -> dict[str, Any]:
+    """Return a logarithmic axis, on which half and twice are equally far from the line at 1."""
+    low, high = math.log10(min(*ends, 1 - 2 * margin, 0.98)), math.log10(max(*ends, 1 + 2 * margin, 1.02))
+    low, high = low - (high - low) / 5, high + (high - low) / 5
+    ticks = _ratio_ticks(10**low, 10**high)
+    upright = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
+    shapes = [{**upright, "type": "line", "x0": 1, "x1": 1, "line": {"color": GREY, "width": 2}}]
+    if math.log10((1 + margin) / (1 - margin)) > _MIN_BAND_SHARE * (high - low):
+        band = {"type": "rect", "x0": 1 - margin, "x1": 1 + margin, "line": {"width": 0}}
+        shapes.append({**upright, **band, "fillcolor": GREY, "opacity": 0.25})
+    axis = {"type": "log", "range": [low, high], "tickvals": ticks, "ticktext": [f"{t:g}" for t in ticks]}
+    return {"xaxis": axis, "shapes": shapes}
+
+
+def _value_layout(ends: Sequence[float], form: str) -> dict[str, Any]:
+    if max(ends) > _WIDE_SPREAD * min(ends) and not form:
+        reach = [math.log10(min(ends)) - 0.4, math.log10(max(ends)) + 0.4]
+        return {"xaxis": {"type": "log", "dtick": 1, "tickformat": "~s", "range": reach}}
+    return {
+        "xaxis": {"range": [0, 1.15 * max(*ends, 0.9 if form.endswith("%") else 0.0)], "tickformat": form}
+    }
+
+
+def _interval(estimate: Estimate, form: str) -> str:
+    if form and estimate.low is not None and estimate.high is not None:
+        return f"{estimate.low:{form}} to {estimate.high:{form}}"
+    return span(estimate.low, estimate.high)
+
+
+def dots(
+    title: str, all_rows: Sequence[Row], *, margin: float | None = None, form: str = "", note: str = ""
+) -> Chart:
     """Return a chart with a dot and its interval for each row.
 
-    With a `margin`, the values are ratios, and a grey band shows the margin around 1. `form` is the format of
-    the numbers, such as `.0%`.
+    With a `margin`, the values are ratios, and a grey band shows the margin around 1 if it is wide enough to
+    see. `form` is the format of the numbers, such as `.0%`.
     """
     rows = all_rows[:MAX_ROWS]
     ends = [end for row in rows for end in vars(row.estimate).values() if end] or [1.0]
-    axis: dict[str, Any] = {
-        "range": [0, 1.15 * max(*ends, 0.9 if form.endswith("%") else 0.0)],
-        "tickformat": form,
-    }
-    layout: dict[str, Any] = {"yaxis": _labelled([row.label for row in rows]), "showlegend": False}
+    layout = _value_layout(ends, form) if margin is None else _ratio_layout(ends, margin)
+    layout.update(yaxis=_labelled([row.label for row in rows]), showlegend=False)
     if margin:
-        lowest, highest = min(*ends, 1 - 2 * margin), max(*ends, 1 + 2 * margin)
-        axis["range"] = [lowest - (highest - lowest) / 8, highest + (highest - lowest) / 8]
-        band = {"type": "rect", "x0": 1 - margin, "x1": 1 + margin, "yref": "paper", "y0": 0, "y1": 1}
-        layout["shapes"] = [
-            {**band, "fillcolor": GREY, "opacity": 0.25, "line": {"width": 0}, "layer": "below"}
-        ]
-    elif max(ends) > _WIDE_SPREAD * min(ends) and not form:
-        reach = [math.log10(min(ends)) - 0.4, math.log10(max(ends)) + 0.4]
-        axis = {"type": "log", "dtick": 1, "tickformat": "~s", "range": reach}
+        band = " (the grey band)" if len(layout["shapes"]) > 1 else ""
+        note = (
+            f"A difference is clear only if its whole interval is over {margin:.0%}{band} from the line at 1."
+        )
     shown = [format(row.estimate.value, form) if form else number(row.estimate.value) for row in rows]
+    cells = [
+        [row.label, text, _interval(row.estimate, form), row.note]
+        for row, text in zip(rows, shown, strict=True)
+    ]
     trace = {
         "x": [row.estimate.value for row in rows],
         "y": [*range(len(rows))],
         "mode": "markers+text",
-        "text": shown,
+        "text": shown if margin is None else [f"{value}, {verdict}" for _, value, _, verdict in cells],
         "textposition": "top center",
         "textfont": {"size": 10},
         "cliponaxis": False,
         "marker": {"size": 8, "color": [row.colour for row in rows]},
         "error_x": {**_whiskers([row.estimate for row in rows]), "color": GREY},
         "hovertext": [
-            f"{row.label}: {text} {row.note} ({span(row.estimate.low, row.estimate.high)})".removesuffix(
-                " (-)"
-            )
-            for row, text in zip(rows, shown, strict=True)
+            f"{label}: {value} {remark} ({interval})".removesuffix(" (-)")
+            for label, value, interval, remark in cells
         ],
         "hoverinfo": "text",
     }
+    figures = Table(["case", ">value" if margin is None else ">ratio", "95% interval", ""], cells)
     height = _FRAME_PIXELS + _ROW_PIXELS * len(rows)
-    return Chart(_with_rows(title, len(all_rows)), [trace] if rows else [], {**layout, "xaxis": axis}, height)
+    return Chart(_with_rows(title, len(all_rows)), [trace] if rows else [], layout, height, note, figures)
 
 
 def shares(
@@ -124,9 +166,13 @@ def shares(
         "xaxis": {"range": [0, 1], "tickformat": ".0%"},
         "yaxis": _labelled([label for label, _ in rows]),
     }
-    return Chart(
-        _with_rows(title, len(all_rows)), traces, layout, 2 * _FRAME_PIXELS + _ROW_PIXELS * len(rows)
+    kinds = [str(trace["name"]) for trace in traces]
+    figures = Table(
+        ["case", *(f">{name}" for name in kinds)],
+        [[label, *(f"{parts.get(name, 0):.0%}" for name in kinds)] for label, parts in rows],
     )
+    height = 2 * _FRAME_PIXELS + _ROW_PIXELS * len(rows)
+    return Chart(_with_rows(title, len(all_rows)), traces, layout, height, figures=figures)
 
 
 def lines(title: str, all_lines: Sequence[Line], x_title: str, x: Any = None, y: Any = None) -> Chart:

@@ -7,6 +7,7 @@ import hashlib
 import html
 import importlib.util
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from trainmark.present.document import plain
+from trainmark.present.document import Table, plain
 from trainmark.present.html.blocks import Chart, Fold, Page, Part
 
 ASSETS = Path(__file__).with_name("assets")
 _MAX_WRITTEN_FOLDS = 200
+_PHONE_COLUMNS, _GAP_COLUMNS = 46, 2
+_CODE = re.compile(r"`(trainmark [^`]+)`")
 _TEMPLATE_KEYS = ("hovertemplate", "texttemplate")
 
 
@@ -56,6 +59,22 @@ def _packed(folds: Sequence[Fold]) -> str | None:
     return base64.b64encode(gzip.compress(contents.encode(), 6)).decode()
 
 
+def _is_wide(table: Table) -> bool:
+    """Return whether a phone is too narrow for a table, whose headings may wrap but whose cells may not."""
+    widths = [max(map(len, name.split()), default=0) for name in table.header]
+    for row in table.rows:
+        widths = [max(width, len(str(cell))) for width, cell in zip(widths, row, strict=False)]
+    return any(table.header) and sum(widths) + _GAP_COLUMNS * len(widths) > _PHONE_COLUMNS
+
+
+def _with_code(line: str) -> Markup:
+    """Set the commands that are between backticks as code. Everything stays escaped."""
+    pieces = _CODE.split(_text(line))
+    return Markup().join(
+        Markup("<code>{}</code>").format(text) if n % 2 else text for n, text in enumerate(pieces)
+    )
+
+
 def _text(value: Any) -> Any:
     """Keep control characters and lone surrogates, from a name or a log, out of a page."""
     if isinstance(value, Markup):
@@ -78,6 +97,8 @@ def make_environment(*folders: Path) -> jinja2.Environment:
         kind=lambda part: type(part).__name__,
         figure=_figure,
         packed=_packed,
+        is_wide=_is_wide,
+        with_code=_with_code,
         base64=lambda data: base64.b64encode(data).decode(),
     )
     return environment

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from trainmark.analysis.regression.references import Verdict
 from trainmark.analysis.report import Report
+from trainmark.present.answer.trust import doubts
 from trainmark.present.document import Heading, Items
-from trainmark.present.html.blocks import Page, Part
+from trainmark.present.html import charts
+from trainmark.present.html.blocks import Page, Part, titled
 from trainmark.present.sections import SECTIONS
 from trainmark.present.sections.headline import about, headline, key_findings
 from trainmark.present.views.checks import VERDICT
@@ -30,14 +32,16 @@ def page_of(report: Report, folder: Path) -> Page:
     for section in SECTIONS:
         parts += section.for_page(report, excerpts)
     description = about(report) if report.has_begun else _NOT_BEGUN
-    return Page(f"Run {os.path.basename(report.run)}", *headline(report), description, parts)
+    (answer, tone), doubted = headline(report), doubts(report)
+    tone = "warn" if doubted and tone != "bad" else tone
+    return Page(f"Run {os.path.basename(report.run)}", answer, tone, description, parts, doubted)
 
 
 def checked_page(report: Report, verdict: Verdict) -> Page:
     """Build the page of a run, with its check against the references as the first section."""
     page = page_of(report, Path(report.run))
     first = next((n for n, part in enumerate(page.parts) if isinstance(part, Heading)), len(page.parts))
-    check = [Heading("Against the references"), *VERDICT.document(verdict)]
+    check = titled("Against the references", [charts.against_references(verdict), *VERDICT.document(verdict)])
     page = dataclasses.replace(page, parts=[*page.parts[:first], *check, *page.parts[first:]])
     if verdict.passed:
         return page

@@ -4,16 +4,16 @@ import collections
 import statistics
 
 from trainmark.analysis.acceptance.faults import NotChecked
+from trainmark.analysis.acceptance.node_health import FleetVerdict
 from trainmark.analysis.acceptance.verdict import FAIL, PASS, Acceptance
 from trainmark.analysis.expectation import LOW, UNKNOWN, Expectation
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.options.hostlist import fold
 from trainmark.present.document import Document, Items, Table, count, number
-from trainmark.present.sections.node_health import name_on_any_host
+from trainmark.present.sections.causes import parts_by_cause
+from trainmark.present.sections.node_health import faults_by_host, name_on_any_host
 from trainmark.present.sections.section import Blocks, Section
-
-_MAX_PARTS_SHOWN = 6
 
 
 def acceptance_headline(report: Report, acceptance: Acceptance) -> tuple[str, str]:
@@ -35,12 +35,11 @@ def acceptance_headline(report: Report, acceptance: Acceptance) -> tuple[str, st
     return f"PASS: no fault was found in {total}{but}", "warn" if caveats else "good"
 
 
-def action_lines(acceptance: Acceptance) -> list[str]:
+def action_lines(acceptance: Acceptance, fleet: FleetVerdict) -> list[str]:
     """Return what to look at: on each set of hosts with the same parts, and for each shared fault."""
-    hosts = collections.defaultdict(list)
+    hosts, faults = collections.defaultdict(list), faults_by_host(fleet)
     for host, parts in acceptance.look_at.items():
-        more = len(parts) - _MAX_PARTS_SHOWN
-        hosts["; ".join(parts[:_MAX_PARTS_SHOWN]) + f"; and {more} more" * (more > 0)].append(host)
+        hosts["; ".join(parts_by_cause(parts, faults[host]))].append(host)
     return [
         *(f"{fold(names)}: look at {parts}." for parts, names in hosts.items()),
         *(
@@ -61,9 +60,9 @@ def _not_checked(check: NotChecked) -> str:
 
 def verdict_blocks(report: Report) -> Document:
     """Return the verdict and what to do about it."""
-    if not (acceptance := report.acceptance):
+    if not ((acceptance := report.acceptance) and report.fleet):
         return []
-    lines = action_lines(acceptance)
+    lines = action_lines(acceptance, report.fleet)
     return [f"{acceptance_headline(report, acceptance)[0]}.", *([Items(lines)] if lines else [])]
 
 

@@ -1,18 +1,22 @@
 """The last sections of a run report: a model's arrays, each case's evidence, and the machine."""
 
+import collections
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from trainmark.analysis.acceptance.faults import UNCLEAR, CaseFault
+from trainmark.analysis.expectation import LOW
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.options.hostlist import fold
-from trainmark.present.document import Table, Verbatim, count, number, span
+from trainmark.present.document import Items, Table, Verbatim, count, number, span
 from trainmark.present.html.blocks import Fold, Folds, Part, Picture, Pictures, titled
 from trainmark.present.sections.external import observations_table, status_of
+from trainmark.present.sections.failures import first_steps
 from trainmark.present.sections.section import Section
 from trainmark.present.views.inspection import arrays, predictions, shape
-from trainmark.store.artifacts.excerpts import Excerpts, Pictured
+from trainmark.store.artifacts.excerpts import Excerpts, LogExcerpt, Pictured
 from trainmark.worker.facts import Host
 from trainmark.worker.status import Status
 
@@ -81,8 +85,9 @@ def _evidence(evidence: Mapping[str, Any]) -> Iterator[list[str]]:
     )
 
 
-def _content(case: CaseResult, stack: str, log: str | None) -> list[Part]:
+def _content(report: Report, case: CaseResult, stack: str, log: LogExcerpt | None) -> list[Part]:
     where = {"hosts": fold(set(case.hosts)), "threads": case.threads, "kernels": case.kernels}
+    steps = first_steps(report, case, log)
     rounds = [
         [
             result.round,
@@ -93,12 +98,13 @@ def _content(case: CaseResult, stack: str, log: str | None) -> list[Part]:
     ]
     return [
         *([case.reason] if case.reason else []),
-        *titled("The end of its log", [Verbatim(log) if log else None]),
+        *steps,
+        *titled("The end of its log", [Verbatim(log.tail) if log and log.tail else None]),
         *titled("Evidence", [Table(["", ""], list(_evidence(case.evidence)))]),
         *titled("Stack", [". ".join(filter(None, (stack, _pairs(where) if case.hosts else "")))]),
         *titled("Rounds", [Table([">round", f">{case.unit}", ""], rounds)]),
         *titled("What its output says", [observations_table([case])]),
-        *titled("To repeat it", [Verbatim(case.command) if case.command else None]),
+        *titled("To repeat it", [Verbatim(case.command) if case.command and not steps else None]),
     ]
 
 
@@ -109,7 +115,24 @@ def _rate(case: CaseResult) -> str:
     return f"{number(case.rate.value)} {case.unit}{interval}"
 
 
-def case_folds(report: Report, logs: Mapping[str, str]) -> Folds:
+def _verdict(case: CaseResult, faults: Sequence[CaseFault], is_on_bad_host: bool) -> tuple[str, str]:
+    """Return a case's status and its tone. A case that passed verification can still show a fault."""
+    status = status_of(case)
+    if case.status != Status.OK:
+        tones: dict[str, str] = {Status.PENDING: "", Status.UNSUPPORTED: "warn"}
+        return status, tones.get(case.status, "bad")
+    if kinds := [fault.kind for fault in faults if fault.kind != UNCLEAR]:
+        return status.replace(Status.OK, kinds[0], 1), "bad"
+    if faults:
+        return status.replace(Status.OK, "may be slow", 1), "warn"
+    if is_on_bad_host:
+        return f"{status}, on a bad host", "warn"
+    if case.expectation and case.expectation.verdict == LOW:
+        return f"{status}, below the healthy range", "warn"
+    return status, "good"
+
+
+def case_folds(report: Report, logs: Mapping[str, LogExcerpt]) -> Folds:
     """Return a fold for each case. Those that went wrong come first."""
     stacks = {stack.stack: f"{stack.stack}: {_pairs(stack.versions)}" for stack in report.stacks}
     of_jobs = {
@@ -118,24 +141,23 @@ def case_folds(report: Report, logs: Mapping[str, str]) -> Folds:
         for stack in job.stacks
     }
     faulty = {host.name for host in report.fleet.hosts if host.faults} if report.fleet else set()
-    tones: dict[str, str] = {Status.OK: "good", Status.PENDING: "", Status.UNSUPPORTED: "warn"}
-    return Folds(
-        [
-            Fold(
-                [case.id, _rate(case), status_of(case)],
-                _content(
-                    case,
-                    of_jobs.get((case.job or "", case.ran_in)) or stacks.get(case.ran_in, case.ran_in),
-                    logs.get(case.id),
-                ),
-                tones.get(case.status, "bad"),
-            )
-            for case in sorted(
-                report.cases,
-                key=lambda case: (case.status in (Status.OK, Status.PENDING), case.axes.host not in faulty),
-            )[: MAX_FLEET_FOLDS if report.fleet else None]
-        ]
-    )
+    faults = collections.defaultdict(list)
+    for fault in report.fleet.found if report.fleet else ():
+        if isinstance(fault, CaseFault) and not fault.has_failed:
+            faults[fault.case].append(fault)
+
+    def order(case: CaseResult) -> tuple[bool, ...]:
+        return case.status in (Status.OK, Status.PENDING), case.axes.host not in faulty, case.id not in faults
+
+    folds = []
+    for case in sorted(report.cases, key=order)[: MAX_FLEET_FOLDS if report.fleet else None]:
+        found = faults.get(case.id, [])
+        status, tone = _verdict(case, found, case.axes.host in faulty)
+        stack = of_jobs.get((case.job or "", case.ran_in)) or stacks.get(case.ran_in, case.ran_in)
+        content: list[Part] = [Items([fault.text for fault in found])] if found else []
+        content += _content(report, case, stack, logs.get(case.id))
+        folds.append(Fold([case.id, _rate(case), status], content, tone, prints=False))
+    return Folds(folds)
 
 
 def _model_parts(model: Pictured) -> list[Part]:
@@ -179,7 +201,7 @@ def _host_rows(host: Host, of_job: str = "") -> list[list[str]]:
     return [
         [f"host{of_job}", f"{host.name}, {host.system}"],
         ["processor", f"{host.cpu_model}, {cores}, {memory} GB"],
-        *(["accelerator", f"{card.model}, driver {card.driver}"] for card in host.cards[:1]),
+        *(["accelerator", card.model + f", driver {card.driver}" * bool(card.driver)] for card in host.cards[:1]),
     ]
 
 

@@ -1,31 +1,20 @@
 """The opening of a run report: what ran, and its main result."""
 
-import collections
+import shlex
 
-from trainmark.analysis.compare.paired import Comparison
 from trainmark.analysis.report import Report
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.options.frameworks import FRAMEWORKS, family
-from trainmark.present.document import (
-    Document,
-    caveats,
-    count,
-    marked,
-    names,
-    number,
-    shown_verdict,
-    span,
-    with_interval,
-)
-from trainmark.present.names import describe_value, places
+from trainmark.present.answer.comparisons import sentences, tallies
+from trainmark.present.answer.trust import doubts
+from trainmark.present.document import Document, caveats, count, marked, names, with_interval
 from trainmark.present.sections import parity
 from trainmark.present.sections.acceptance import acceptance_headline, action_lines, verdict_blocks
 from trainmark.present.sections.accuracy import misses
 from trainmark.present.sections.external import about_imported
-from trainmark.present.sections.node_health import doubt_lines, fault_lines, fleet_headline, verdict_sentence
+from trainmark.present.sections.node_health import doubt_lines, fleet_headline, verdict_sentence
 from trainmark.worker.status import Status
 
-INCOMPLETE = "This run is not complete. Results use the rounds finished so far."
 _MAX_SENTENCES = 12
 
 
@@ -49,10 +38,27 @@ def score_sentence(entry: ScoreEntry) -> str:
         title = f"Score{at_max(score)}{place}"
     else:
         title = f"{lacking} Partial score{at_max(score)}, not comparable with a whole one"
-    sentences = [f"{title}: {marked(with_interval(score, score.unit), score.verified)}."]
+    said = [f"{title}: {marked(with_interval(score, score.unit), score.verified)}."]
     if score.departures:
-        sentences.append(f"It is modified: it departs from the suite in {' and '.join(score.departures)}.")
-    return " ".join([*sentences, *filter(None, [entry.note])])
+        said.append(f"It is modified: it departs from the suite in {' and '.join(score.departures)}.")
+    return " ".join([*said, *filter(None, [entry.note])])
+
+
+def score_meaning(report: Report) -> list[str]:
+    """Say what the run's score is and what it compares with, if it has one."""
+    if not (score := next((entry.score for entry in report.scores if entry.score), None)):
+        return []
+    unit = "" if score.unit else " It has no unit, and alone it says nothing."
+    return [
+        "A score is the weighted geometric mean of the suite's rates for each rank, so higher is faster."
+        f"{unit} It compares only with a score of {report.suite.name} version {report.suite.version} at size "
+        f"{report.size}{', modified in the same way' * bool(score.departures)}: "
+        "give both runs to `trainmark compare`."
+    ]
+
+
+def _asked_scores(report: Report) -> list[ScoreEntry]:
+    return [entry for entry in report.scores if entry.score or not report.names_workloads]
 
 
 def score_notes(report: Report) -> list[str]:
@@ -82,17 +88,13 @@ def about(report: Report) -> str:
         for stack in report.stacks
         if stack.versions.get(name)
     )
+    is_of_suite = not report.names_workloads or report.score
+    suite = f"Suite {report.suite.name} version {report.suite.version} at size" if is_of_suite else "Size"
     return (
-        f"Suite {report.suite.name} version {report.suite.version} at size {report.size}, "
+        f"{suite} {report.size}, "
         f"{count(report.rounds or 0, 'round')} on {report.device_model} ({_device(report)}), "
         f"{', '.join([*releases, report.created.replace('T', ' ')])}."
     )
-
-
-def _why_incomplete(report: Report) -> str:
-    if not report.lost_records:
-        return INCOMPLETE
-    return f"This run is not complete, as it has lost records, such as {report.lost_records[0]}."
 
 
 def text_opening(report: Report) -> Document:
@@ -101,7 +103,7 @@ def text_opening(report: Report) -> Document:
         return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
     lines: Document = [about(report)]
     if not report.complete:
-        lines.append(_why_incomplete(report))
+        lines.append(doubts(report)[0])
     if report.acceptance and report.fleet:
         return [*lines, *verdict_blocks(report), *doubt_lines(report.fleet)]
     if report.fleet:
@@ -111,21 +113,42 @@ def text_opening(report: Report) -> Document:
             verdict_sentence(report.fleet),
             *doubt_lines(report.fleet),
         ]
-    return [*lines, *map(score_sentence, report.scores)]
+    return [*lines, *map(score_sentence, _asked_scores(report))]
 
 
-def _compared(report: Report, comparison: Comparison) -> str:
-    workload_cases = [case for case in report.cases if case.workload == comparison.workload]
-    place = places(workload_cases, (comparison.axis,))[comparison.other_case]
-    sides = [describe_value(comparison.axis, value) for value in (comparison.other, comparison.baseline)]
-    interval = (
-        "" if comparison.ratio.low is None else f" ({span(comparison.ratio.low, comparison.ratio.high)})"
+def _comparison_sentences(report: Report) -> list[str]:
+    """Return a sentence for each comparison. Of many, only the clear ones get one, after the counts."""
+    if len(report.comparisons) <= _MAX_SENTENCES:
+        return sentences(report, report.comparisons)
+    clear = [
+        comparison
+        for comparison in report.comparisons
+        if comparison.verdict in ("faster", "slower") and not comparison.may_be_chance
+    ]
+    return [
+        *_few(tallies(report.comparisons), "pairs of values, below"),
+        *_few(sentences(report, clear[:_MAX_SENTENCES]), "clear differences, below", len(clear)),
+    ]
+
+
+def _compared(report: Report) -> str:
+    """Return the result of a run's comparisons in one sentence, without its full stop."""
+    compared = report.comparisons
+    said = sentences(report, compared) if len(compared) == 1 else tallies(compared)
+    if len(said) == 1:
+        return said[0].partition(". ")[0].removesuffix(".")
+    chance = sum(comparison.may_be_chance for comparison in compared)
+    clear = sum(comparison.verdict in ("faster", "slower") for comparison in compared) - chance
+    return (
+        f"{f'{clear:,}' if clear else 'None'} of {count(len(compared), 'comparison')} "
+        f"{'show' if clear > 1 else 'shows'} a clear difference"
+        + f", and {chance:,} perhaps {'do' if chance > 1 else 'does'}"
+        * bool(chance)
     )
-    verdict = {"same": "the same", "unclear": "not settled"}.get(comparison.verdict, comparison.verdict)
-    verdict = shown_verdict(verdict, comparison.may_be_chance)
-    doubt = f", but parity {comparison.parity}" if comparison.parity not in (None, "passed") else ""
-    ratio = f"{sides[0]} at {number(comparison.ratio.value)} times the rate of {sides[1]}{interval}"
-    return f"{comparison.workload}{place and f' ({place})'}: {ratio}, {verdict}{doubt}"
+
+
+def _is_first_look(report: Report) -> bool:
+    return any(case.rate and case.rate.low is None for case in report.cases)
 
 
 def _is_unverified(report: Report) -> bool:
@@ -136,25 +159,26 @@ def _result(report: Report) -> str:
     rated = [case for case in report.cases if case.rate]
     if score := report.score:
         title = "Modified score" if score.departures else "Score"
-        return f"{title}{at_max(score)} {with_interval(score, score.unit)}"
+        place = f" with {score_axes(report.scores[0])}" if len(report.scores) > 1 else ""
+        return f"{title}{at_max(score)} {with_interval(score, score.unit)}{place}"
     if finals := sorted(case.accuracy.final.value for case in rated if case.accuracy):
         return "Accuracy on held-out images: " + " to ".join(
             dict.fromkeys(f"{finals[n]:.1%}" for n in (0, -1))
         )
-    if len(report.comparisons) == 1:
-        return _compared(report, report.comparisons[0])
     if report.comparisons:
-        verdicts = collections.Counter(
-            shown_verdict(comparison.verdict, comparison.may_be_chance) for comparison in report.comparisons
-        )
-        return f"{count(len(report.comparisons), 'comparison')}: " + ", ".join(
-            f"{n} {name}" for name, n in verdicts.items()
-        )
+        return _compared(report)
     if len(rated) == 1 and (rate := rated[0].rate):
-        return f"{rated[0].workload}: {with_interval(rate)} {rated[0].unit}"
+        return f"{rated[0].workload}: {with_interval(rate, rated[0].unit)}"
     return count(len(rated), "case") + (
         " with a rate" if _is_unverified(report) else " ran and passed verification"
     )
+
+
+def _what_is_left(report: Report) -> str:
+    done, planned = sum(len(case.rounds) for case in report.cases), len(report.cases) * (report.rounds or 0)
+    if done < planned:
+        return f"{done:,} of {count(planned, 'trial')} so far"
+    return "the hosts' arithmetic and links are not checked" if report.fleet else "some results are missing"
 
 
 def headline(report: Report) -> tuple[str, str]:
@@ -166,7 +190,10 @@ def headline(report: Report) -> tuple[str, str]:
         return acceptance_headline(report, report.acceptance)
     if report.fleet and report.fleet.bad_hosts:
         faulty = [host.name for host in report.fleet.hosts if host.faults]
-        return f"{len(faulty):,} of {count(len(report.fleet.hosts), 'host')} failed: {names(faulty)}", "bad"
+        hosts = f"{len(faulty):,} of {count(len(report.fleet.hosts), 'host')}"
+        return f"{hosts} {'has a fault' if len(faulty) == 1 else 'have faults'}: {names(faulty)}", "bad"
+    if len(report.cases) == len(bad) == 1:
+        return f"{marked(bad[0].workload, not report.is_imported)} is not ok", "bad"
     if bad:
         cases = count(len(report.cases), "unverified case" if report.is_imported else "case")
         return (
@@ -176,11 +203,7 @@ def headline(report: Report) -> tuple[str, str]:
     if report.lost_records:
         return f"Not complete: {count(len(report.lost_records), 'record')} missing or damaged", "warn"
     if not report.complete:
-        done = sum(len(case.rounds) for case in report.cases)
-        return (
-            f"Not complete: {done:,} of {count(len(report.cases) * (report.rounds or 0), 'trial')} so far",
-            "warn",
-        )
+        return f"Not complete: {_what_is_left(report)}", "warn"
     if misses(report):
         return "The target accuracy was not reached", "bad"
     if not report.passed:
@@ -190,8 +213,10 @@ def headline(report: Report) -> tuple[str, str]:
     if any(case.soak and case.soak.verdict == "falls" for case in report.cases):
         return "The rate did not hold through the soak", "warn"
     if _is_unverified(report):
-        is_cut_short = any(case.cut_short for case in report.cases)
-        return f"{_result(report)}, {caveats(False, is_cut_short)}", "warn"
+        result, is_cut_short = _result(report), any(case.cut_short for case in report.cases)
+        return ", ".join(filter(None, [result, caveats("unverified" in result, is_cut_short)])), "warn"
+    if _is_first_look(report):
+        return f"{_result(report)}{', a first look' * bool(report.score or not report.comparisons)}", "warn"
     return _result(report), "" if report.comparisons and not report.score else "good"
 
 
@@ -202,34 +227,32 @@ def _few(lines: list[str], what: str, total: int | None = None) -> list[str]:
 
 def _outcomes(report: Report) -> list[str]:
     if report.acceptance and report.fleet:
-        return [*_few(action_lines(report.acceptance), "faults, below"), *doubt_lines(report.fleet)]
+        return [*action_lines(report.acceptance, report.fleet), *doubt_lines(report.fleet)]
     if report.fleet:
-        return [
-            *_few(fault_lines(report.fleet), "bad hosts, below"),
-            *doubt_lines(report.fleet),
-            *median_host_sentences(report),
-        ]
+        return [*doubt_lines(report.fleet), *median_host_sentences(report), *score_meaning(report)]
     ran = {case.workload for case in report.cases}
-    scores = [score_sentence(entry) for entry in report.scores if ran.issuperset(entry.missing)]
+    scores = [score_sentence(entry) for entry in _asked_scores(report) if ran.issuperset(entry.missing)]
     is_score_headline = len(scores) <= 1 and report.score and report.passed
-    clear = [
-        comparison
-        for comparison in report.comparisons
-        if comparison.verdict in ("faster", "slower") and not comparison.may_be_chance
-    ]
-    differences = [f"{_compared(report, comparison)}." for comparison in clear[:_MAX_SENTENCES]]
-    is_headline = len(clear) == 1 and headline(report)[0] == _compared(report, clear[0])
+    said = f"{headline(report)[0]}."
     return [
         *(score_notes(report) if is_score_headline else _few(scores, "scores")),
-        *([] if is_headline else _few(differences, "clear differences, below", len(clear))),
+        *score_meaning(report),
+        *filter(None, (sentence.removeprefix(said).strip() for sentence in _comparison_sentences(report))),
     ]
+
+
+def _resuming(report: Report) -> list[str]:
+    if report.complete or report.is_imported or not report.has_begun:
+        return []
+    command = shlex.join(["trainmark", "submit" if report.jobs else "run", "--resume", report.run])
+    return [f"If the run has stopped, `{command}` continues it."]
 
 
 def key_findings(report: Report) -> list[str]:
     """Return the few sentences that a page shows under its headline."""
     return [
-        *([] if report.complete or not report.cases else [_why_incomplete(report)]),
         *(parity.sentence(check) for check in report.parity if check.verdict != "passed"),
         *_few(misses(report), "cases that missed the target"),
         *_outcomes(report),
+        *_resuming(report),
     ]

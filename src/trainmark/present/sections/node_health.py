@@ -1,8 +1,11 @@
 """The sections of a run report on the hosts of an --each-host run."""
 
+import collections
 import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 
+from trainmark.analysis.acceptance.faults import UNCLEAR, CaseFault, Fault
 from trainmark.analysis.acceptance.node_health import FleetVerdict, HostVerdict
 from trainmark.analysis.finding import CANNOT_TELL
 from trainmark.analysis.report import Report
@@ -11,11 +14,33 @@ from trainmark.plan.cases import case_id
 from trainmark.plan.options.hostlist import fold
 from trainmark.present.document import Items, Table, count, marked, number
 from trainmark.present.html.blocks import Part, Tile, Tiles
+from trainmark.present.names import case_names
+from trainmark.present.sections.causes import hardware_first, lines_by_cause
 from trainmark.present.sections.section import Blocks, Collapsed, Section
 from trainmark.store.artifacts.excerpts import Excerpts
 
-_MAX_FAULTS_SHOWN = 4
 _NEARLY_SLOW = 0.95
+
+
+def faults_by_host(health: FleetVerdict) -> dict[str, list[Fault]]:
+    """Return each host's faults and doubts, with those of the hardware first."""
+    found = collections.defaultdict(list)
+    for fault in hardware_first(health.found):
+        found[fault.host].append(fault)
+    return found
+
+
+def _low_ratios(found: Sequence[Fault]) -> list[float]:
+    return [fault.ratio for fault in found if isinstance(fault, CaseFault) and fault.ratio is not None]
+
+
+def _worst_ratio(host: HostVerdict, found: Sequence[Fault]) -> float | None:
+    """Return a host's lowest rate over the usual one. Its own rate, a mean, would hide a slow device."""
+    return min(filter(None, (host.against_median, *_low_ratios(found))), default=None)
+
+
+def _kinds(host: HostVerdict, found: Sequence[Fault]) -> list[str]:
+    return list(dict.fromkeys(fault.kind for fault in found if fault.kind != UNCLEAR)) or [host.status]
 
 
 def _score(host: HostVerdict) -> str:
@@ -24,27 +49,22 @@ def _score(host: HostVerdict) -> str:
     return f"{number(host.partial_score.value)} (partial)" if host.partial_score else "-"
 
 
-def hosts_table(health: FleetVerdict) -> Table:
+def hosts_table(health: FleetVerdict, has_scores: bool = True) -> Table:
+    found = faults_by_host(health)
     rows = [
         [
             host.name,
-            host.status,
-            _score(host),
-            "-" if host.against_median is None else f"{host.against_median:.0%}",
+            ", ".join(_kinds(host, found[host.name])),
+            *[_score(host)] * has_scores,
+            f"{worst:.0%}" if (worst := _worst_ratio(host, found[host.name])) else "-",
             number(host.link_bytes_per_second and host.link_bytes_per_second / 1e6),
         ]
         for host in health.hosts
     ]
     is_at_max = any(host.score and host.score.is_at_max for host in health.hosts)
+    score = ">score at max" if is_at_max else ">score"
     return Table(
-        [
-            "host",
-            "status",
-            ">score at max" if is_at_max else ">score",
-            ">worst case over the usual rate",
-            ">link, MB/s",
-        ],
-        rows,
+        ["host", "status", *[score] * has_scores, ">worst against the usual rate", ">link, MB/s"], rows
     )
 
 
@@ -54,31 +74,39 @@ def name_on_any_host(case: CaseResult) -> str:
 
 
 def cases_table(report: Report) -> Table:
-    """Show each case's slowest, median and fastest rate over the hosts."""
+    """Show each case's slowest, median and fastest rate over the hosts, and where it shows a fault.
+
+    Where each device runs a copy of the case, these are the rates of single devices.
+    """
     grouped: dict[str, list[CaseResult]] = {}
     for case in report.cases:
         grouped.setdefault(name_on_any_host(case), []).append(case)
+    named = case_names([cases[0] for cases in grouped.values()], ("host", "partition"))
+    uses = collections.Counter(named.values())
+    faults = report.fleet.faults if report.fleet else []
+    faulty = {fault.case for fault in faults if isinstance(fault, CaseFault)}
     rows = []
-    for name, cases in grouped.items():
-        rates = [case.rate.value for case in cases if case.rate]
+    for long_name, cases in grouped.items():
+        rated = [case.copy_rates or [case.rate.value] for case in cases if case.rate]
+        rates = [rate for of_host in rated for rate in of_host]
         figures = [min(rates), statistics.median(rates), max(rates)] if rates else [None] * 3
-        label = marked(name, not cases[0].is_unverified)
-        rows.append([label, f"{len(rates)} of {len(cases)}", *map(number, figures), cases[0].unit])
-    return Table(["case", ">hosts ok", ">slowest", ">median", ">fastest", "unit"], rows)
+        name = named[cases[0].id]
+        rows.append(
+            [
+                marked(name if uses[name] == 1 else long_name, not cases[0].is_unverified),
+                f"{len(rated)} of {len(cases)}",
+                *map(number, figures),
+                cases[0].unit,
+                fold(str(case.axes.host) for case in cases if case.id in faulty) or "-",
+            ]
+        )
+    header = ["case", ">hosts measured", ">slowest", ">median", ">fastest", "unit", "fault on"]
+    return Table(header, rows) if faulty else Table(header[:-1], [row[:-1] for row in rows])
 
 
 def fault_lines(health: FleetVerdict) -> list[str]:
-    """Return a line for each fault that hosts share, and one for each host with its own first few faults."""
-    faults = [f"{fault.hosts}: {fault.text}" for fault in health.shared_faults]
-    shared = {fault.text for fault in health.shared_faults}
-    for host in (host for host in health.hosts if host.look_at):
-        texts = [text.removeprefix(f"{host.name}: ") for text in host.faults]
-        texts = [text for text in texts if text not in shared] or texts
-        more = len(texts) - _MAX_FAULTS_SHOWN
-        faults.append(
-            f"{host.name}: {'; '.join(texts[:_MAX_FAULTS_SHOWN])}" + f"; and {more} more" * (more > 0)
-        )
-    return faults
+    """Return a line for each cause of faults, with those of the hardware first. None is left out."""
+    return lines_by_cause(health.faults)
 
 
 def _unclear_hosts(health: FleetVerdict) -> list[HostVerdict]:
@@ -122,30 +150,33 @@ def verdict_sentence(health: FleetVerdict) -> str:
     return f"{fleet_headline(health)[0]}."
 
 
-def _tile(host: HostVerdict) -> Tile:
-    share = host.against_median
-    tone = (
-        "bad"
-        if host.faults
-        else ""
-        if share is None
-        else "warn"
-        if share < _NEARLY_SLOW or host.doubts
-        else "good"
-    )
-    value = f"{share:.0%}" if share and host.status in ("ok", "slow", "unclear") else host.status
+def _tile(host: HostVerdict, found: Sequence[Fault]) -> Tile:
+    share, kinds = _worst_ratio(host, found), _kinds(host, found)
+    if host.faults:
+        tone = "bad"
+    elif host.doubts or (share and share < _NEARLY_SLOW):
+        tone = "warn"
+    else:
+        tone = "good" if share and host.status == "ok" else ""
+    value = f"{share:.0%}" if share and (host.status == "ok" or _low_ratios(found)) else kinds[0]
     return Tile(host.name, value, "; ".join(host.faults + host.doubts) or host.status, tone)
 
 
 def _host_map(report: Report) -> Tiles | None:
-    return Tiles([_tile(host) for host in report.fleet.hosts]) if report.fleet else None
+    if not report.fleet:
+        return None
+    found = faults_by_host(report.fleet)
+    return Tiles([_tile(host, found[host.name]) for host in report.fleet.hosts])
 
 
 def _faults(report: Report) -> Blocks:
-    if not (fleet := report.fleet):
-        return []
-    hosts = sum(bool(host.faults) for host in fleet.hosts)
-    return [Collapsed(f"The faults of {count(hosts, 'host')}", Items(fault_lines(fleet)))]
+    return [Items(fault_lines(report.fleet))] if report.fleet else []
+
+
+def _doubts(report: Report) -> Blocks:
+    doubts = [fault for fault in report.fleet.found if fault.kind == UNCLEAR] if report.fleet else []
+    lines = lines_by_cause(doubts)
+    return [Collapsed(f"{count(len(lines), 'low rate')} that may be no fault", Items(lines))]
 
 
 def _bad_host_list(report: Report, excerpts: Excerpts) -> list[Part]:
@@ -154,27 +185,38 @@ def _bad_host_list(report: Report, excerpts: Excerpts) -> list[Part]:
 
 
 def _hosts(report: Report) -> Blocks:
-    return [Collapsed("Every host's score and link", hosts_table(report.fleet))] if report.fleet else []
+    if not (fleet := report.fleet):
+        return []
+    has_scores = not report.names_workloads or any(host.score for host in fleet.hosts)
+    return [Collapsed("The figures of every host", hosts_table(fleet, has_scores))]
+
+
+def _rates(report: Report) -> Blocks:
+    has_copies = any(case.copy_rates for case in report.cases)
+    note = "Where each device ran its own copy of a case, these are the rates of single devices."
+    return [cases_table(report), note * has_copies]
 
 
 def _earlier_attempts(report: Report) -> Blocks:
     lines = [
-        f"{name} was tested again. At first: {'; '.join(first_faults[:_MAX_FAULTS_SHOWN])}"
+        f"{name} was tested again. At first: {'; '.join(first_faults)}"
         for attempt in report.earlier_attempts
         for name, first_faults in attempt.hosts.items()
     ]
     return [Items(lines)]
 
 
+FAULTS = Section("Faults", _faults, page_extras=_bad_host_list, runs="each_host")
 SECTIONS = (
-    Section("Faults", _faults, page_extras=_bad_host_list, runs="each_host"),
     Section(
         "Hosts",
         _hosts,
         chart=_host_map,
-        caption="Each host's worst case against the usual rate of all hosts. Red hosts have a fault.",
+        caption="Each host's worst case, or that of its slow device, against the usual rate. Red hosts have "
+        f"a fault. Amber ones have none that is proven, but are below {_NEARLY_SLOW:.0%} or in doubt.",
         runs="each_host",
     ),
-    Section("Rates across the hosts", lambda report: [cases_table(report)], runs="each_host"),
+    Section("Rates across the hosts", _rates, runs="each_host"),
+    Section("Low rates that may be noise", _doubts, runs="each_host"),
     Section("Earlier attempts", _earlier_attempts, runs="each_host"),
 )

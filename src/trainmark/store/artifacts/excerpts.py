@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainmark.store import records
+from trainmark.store.artifacts.tracebacks import OwnLine, find_own_line
 from trainmark.store.layout import INSPECTIONS
 from trainmark.worker.graphs.analysis.summaries import INSPECTION_FILE, Inspection
 
 _MAX_LINES, _MAX_LOG_BYTES, _MAX_LOGS = 30, 8192, 500
+_MAX_TRACEBACK_BYTES = 1 << 16
 _MAX_PICTURE_BYTES = 6 << 20
 _COLOUR_CODE = re.compile(r"\x1b(?:\[[\d;:?]{0,40}[A-Za-z]|\(B)")
 
@@ -25,10 +27,19 @@ class Pictured:
 
 
 @dataclass(frozen=True)
+class LogExcerpt:
+    """What a failed trial's log says."""
+
+    path: str  # relative to the run's folder
+    tail: str
+    own_line: OwnLine | None
+
+
+@dataclass(frozen=True)
 class Excerpts:
     """The ends of failed trials' logs, and the inspected models."""
 
-    logs: dict[str, str] = field(default_factory=dict)  # by case
+    logs: dict[str, LogExcerpt] = field(default_factory=dict)  # by case
     models: list[Pictured] = field(default_factory=list)
 
 
@@ -45,10 +56,10 @@ def without_colour(text: str) -> str:
     return _COLOUR_CODE.sub("", text)
 
 
-def last_lines(log: Path, offset: int = 0) -> list[str]:
+def last_lines(log: Path, offset: int = 0, max_bytes: int = _MAX_LOG_BYTES) -> list[str]:
     """Return the last lines of a log, without colour codes and without anything before the offset."""
     with contextlib.suppress(OSError), log.open("rb") as file:
-        file.seek(max(offset, log.stat().st_size - _MAX_LOG_BYTES))
+        file.seek(max(offset, log.stat().st_size - max_bytes))
         return without_colour(file.read().decode(errors="replace")).rstrip().splitlines()
     return []
 
@@ -78,5 +89,7 @@ def read_excerpts(run: Path, failures: Iterable[tuple[str, str, str]]) -> Excerp
     logs = {}
     for _, (case, folder, reason) in zip(range(_MAX_LOGS), failures, strict=False):
         rank = re.search(r"(?:^|s: |to meet: )ranks? (\d{1,9})\b", reason)
-        logs[case] = log_tail(run, run / folder / f"rank{rank[1] if rank else 0}.log")
+        if is_file_in(run, run / (path := f"{folder}/rank{rank[1] if rank else 0}.log")):
+            lines = last_lines(run / path, max_bytes=_MAX_TRACEBACK_BYTES)
+            logs[case] = LogExcerpt(path, log_tail(run, run / path), find_own_line("\n".join(lines)))
     return Excerpts(logs, list(_models(run)))

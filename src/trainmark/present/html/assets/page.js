@@ -46,7 +46,16 @@ async function fill(fold) {
   content.innerHTML = (await unpacked.get(list))[[...list.children].indexOf(fold)];
 }
 
+// For browsers whose style sheets cannot open a fold.
+function openForPrinting() {
+  const closed = document.querySelectorAll("details.prints:not([open])");
+  closed.forEach((fold) => (fold.open = true));
+  addEventListener("afterprint", () => closed.forEach((fold) => (fold.open = false)), { once: true });
+}
+
 let drawnWidth = innerWidth;
+document.documentElement.classList.add("scripted");
+addEventListener("beforeprint", openForPrinting);
 document.addEventListener("toggle", (event) => fill(event.target), true);
 matchMedia("print").addEventListener("change", drawCharts);
 addEventListener("resize", () => {
