@@ -56,7 +56,9 @@ def test_one_round_on_a_busy_machine_is_amber_and_says_what_a_score_is(tmp_path)
     assert (shown.answer, shown.tone) == ("Score 100.0, a first look", "warn")
     assert "no interval" in shown.doubts[0]
     assert shown.doubts[1] == "Other load disturbed 2 of 6 cases."
-    assert re.search("geometric mean.* compares only with .* at size small", shown.parts[0].lines[0])
+    assert re.search(
+        "geometric mean.* compares only with .* same suite, version and size", shown.parts[0].lines[0]
+    )
 
 
 def test_enough_rounds_are_green_only_on_an_idle_machine(tmp_path):

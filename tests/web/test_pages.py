@@ -62,11 +62,11 @@ def test_a_real_run_leaves_a_page_with_its_failure_and_a_command_that_repeats_a_
     absent = ("Soak", "Hosts", "Accuracy", "Accelerators")
     assert not [title for title in tab.texts("main > h2") if title.startswith(absent)]
 
-    box, last = page.locator(".box"), page.locator("details").last
+    box, last = page.locator(".box").first, page.locator("details").last
     own_line, command = box.locator("> pre").all_inner_texts()
     number = broken.read_text().splitlines().index("        raise KeyError('lost')") + 1
     assert (own_line, f"{broken}:{number}, in loss" in box.inner_text()) == ("raise KeyError('lost')", True)
-    [log] = [text.removeprefix("Log: ") for text in tab.texts(".box > p") if text.startswith("Log: ")]
+    [log] = [text.removeprefix("Log: ") for text in box.locator("> p", has_text="Log: ").all_inner_texts()]
     assert HOSTILE in Path(log).read_text()
     page.emulate_media(media="print")
     assert command in box.inner_text()
@@ -100,7 +100,7 @@ def test_the_score_leads_the_charts_hold_the_intervals_and_names_stay_text(tab, 
     assert tab.traces("°C")[0]["y"] == [60, 61, 62, 63]
     assert not [caption for caption in tab.texts("figcaption") if "MHz" in caption]
     assert any("throttled (thermal)" in line for line in tab.texts("li"))
-    assert f"{HOSTILE} · batch 2" in page.locator(".ytick text").all_text_contents()
+    assert f"{HOSTILE} · batch 4" in page.locator(".ytick text").all_text_contents()
     assert (page.locator("main a, main img").count(), page.title()) == (0, "Run run - trainmark")
     assert_it_fits(page, 375)
     assert page.pdf().startswith(b"%PDF")

@@ -9,7 +9,7 @@ from typing import TypeVar
 from trainmark.analysis.compare.paired import MARGIN
 from trainmark.analysis.compare.scaling import Scaling
 from trainmark.analysis.metrics.registry import RATE
-from trainmark.analysis.regression.references import Verdict
+from trainmark.analysis.regression.references import Outcome, Verdict
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate
@@ -105,14 +105,17 @@ def leading(cases: Sequence[CaseResult]) -> Chart | Charts | None:
     return _rates(cases) if standard == "each other" else None  # the comparisons have the chart
 
 
+def _checked(check: Outcome) -> str:
+    metric = None if check.metric == RATE.name else check.metric
+    return " · ".join(filter(None, (check.case, metric, check.host, check.job)))
+
+
 def against_references(verdict: Verdict) -> Chart:
     """Chart each checked value over its reference."""
     colours = {"pass": VERDICT_COLOURS["faster"], "miss": VERDICT_COLOURS["slower"]}
     rows = [
         Row(
-            " · ".join(
-                filter(None, (check.case, check.metric != RATE.name and check.metric, check.host, check.job))
-            ),
+            _checked(check),
             Estimate(check.value, check.value_low, check.value_high).times(1 / check.reference),
             check.result + ", unclear" * check.unclear,
             colours[check.result],

@@ -147,7 +147,9 @@ def case_folds(report: Report, logs: Mapping[str, LogExcerpt]) -> Folds:
             faults[fault.case].append(fault)
 
     def order(case: CaseResult) -> tuple[bool, ...]:
-        return case.status in (Status.OK, Status.PENDING), case.axes.host not in faulty, case.id not in faults
+        is_unsupported = case.status == Status.UNSUPPORTED
+        has_failed = not (is_unsupported or case.status in (Status.OK, Status.PENDING))
+        return not has_failed, case.id not in faults, case.axes.host not in faulty, not is_unsupported
 
     folds = []
     for case in sorted(report.cases, key=order)[: MAX_FLEET_FOLDS if report.fleet else None]:
@@ -201,7 +203,10 @@ def _host_rows(host: Host, of_job: str = "") -> list[list[str]]:
     return [
         [f"host{of_job}", f"{host.name}, {host.system}"],
         ["processor", f"{host.cpu_model}, {cores}, {memory} GB"],
-        *(["accelerator", card.model + f", driver {card.driver}" * bool(card.driver)] for card in host.cards[:1]),
+        *(
+            ["accelerator", card.model + f", driver {card.driver}" * bool(card.driver)]
+            for card in host.cards[:1]
+        ),
     ]
 
 

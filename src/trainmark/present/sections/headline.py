@@ -51,9 +51,8 @@ def score_meaning(report: Report) -> list[str]:
     unit = "" if score.unit else " It has no unit, and alone it says nothing."
     return [
         "A score is the weighted geometric mean of the suite's rates for each rank, so higher is faster."
-        f"{unit} It compares only with a score of {report.suite.name} version {report.suite.version} at size "
-        f"{report.size}{', modified in the same way' * bool(score.departures)}: "
-        "give both runs to `trainmark compare`."
+        f"{unit} It compares only with another run of the same suite, version and size"
+        f"{', modified in the same way' * bool(score.departures)}: give both to `trainmark compare`."
     ]
 
 
