@@ -76,11 +76,11 @@ def _ratio_layout(ends: Sequence[float], margin: float) -> dict[str, Any]:
     low, high = math.log10(min(*ends, 1 - 2 * margin, 0.98)), math.log10(max(*ends, 1 + 2 * margin, 1.02))
     low, high = low - (high - low) / 5, high + (high - low) / 5
     ticks = _ratio_ticks(10**low, 10**high)
-    upright = {"yref": "paper", "y0": 0, "y1": 1, "layer": "below"}
-    shapes = [{**upright, "type": "line", "x0": 1, "x1": 1, "line": {"color": GREY, "width": 2}}]
+    upright = {"yref": "paper", "y0": 0, "y1": 1}
+    shapes = [{**upright, "type": "line", "x0": 1, "x1": 1, "line": {"color": GREY, "width": 1.5}}]
     if math.log10((1 + margin) / (1 - margin)) > _MIN_BAND_SHARE * (high - low):
         band = {"type": "rect", "x0": 1 - margin, "x1": 1 + margin, "line": {"width": 0}}
-        shapes.append({**upright, **band, "fillcolor": GREY, "opacity": 0.25})
+        shapes.append({**upright, **band, "fillcolor": GREY, "opacity": 0.25, "layer": "below"})
     axis = {"type": "log", "range": [low, high], "tickvals": ticks, "ticktext": [f"{t:g}" for t in ticks]}
     return {"xaxis": axis, "shapes": shapes}
 
