@@ -152,7 +152,7 @@ def scaling(series: Scaling) -> Chart:
     )
     title = ", ".join(
         [
-            f"{series.mode.capitalize()} speed-up of {series.workload}",
+            f"{series.workload}: speed-up with more ranks ({series.mode} scaling)",
             *(describe_value(*pair) for pair in series.axes.items()),
         ]
     )
