@@ -137,7 +137,10 @@ def test_runs_whose_layouts_were_chosen_differently_are_compared_case_by_case(tm
 def test_each_layout_has_its_own_row_of_rates_across_hosts(tmp_path, monkeypatch):
     options = {"workloads": "llama8b", "hosts": "n[1-2]", "each_host": True, "tp": "2,4", "batch": 1}
     rows = cases_table(make_report(write_run(monkeypatch, tmp_path / "run", **options).read())).rows
-    assert [(str(row[0]).split("-")[5], row[1]) for row in rows] == [("tp2", "2 of 2"), ("tp4", "2 of 2")]
+    assert [("tp 2" in row[0], "tp 4" in row[0], row[1]) for row in rows] == [
+        (True, False, "2 of 2"),
+        (False, True, "2 of 2"),
+    ]
 
 
 def test_a_degree_that_only_one_model_takes_keeps_its_cases_apart(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Says how far a run's figures can be trusted."""
 
 from trainmark.analysis.report import Report
+from trainmark.analysis.results import is_dropped
 from trainmark.analysis.stats import MIN_ROUNDS
 from trainmark.present.document import count
 
@@ -50,8 +51,15 @@ def _incomplete(report: Report) -> str | None:
     if report.lost_records:
         return f"This run is not complete, as it has lost records, such as {report.lost_records[0]}."
     done, planned = sum(len(case.rounds) for case in report.cases), len(report.cases) * (report.rounds or 0)
-    if done >= planned:
-        return "This run is not complete: its trials have ended, but its hosts or jobs are not all checked."
+    if all(
+        len(case.rounds) >= (report.rounds or 0) or is_dropped([result.status for result in case.rounds])
+        for case in report.cases
+    ):
+        if report.fleet:
+            left = "its trials have ended, but the hosts' arithmetic and links are not checked"
+        else:
+            left = "not all of its jobs have finished" if report.jobs else "some of its results are missing"
+        return f"This run is not complete: {left}."
     return f"This run is not complete. Results use the {done:,} of {count(planned, 'trial')} finished so far."
 
 

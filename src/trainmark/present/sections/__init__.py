@@ -8,6 +8,7 @@ from trainmark.present.sections import (
     details,
     external,
     fabric,
+    failures,
     hardware,
     health,
     layouts,
@@ -21,6 +22,8 @@ from trainmark.present.sections import (
 )
 
 SECTIONS = (
+    node_health.FAULTS,
+    failures.NOT_OK,
     *summary.SECTIONS,
     *layouts.SECTIONS,
     *acceptance.SECTIONS,

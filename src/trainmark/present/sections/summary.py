@@ -1,7 +1,6 @@
 """The main sections of a run report: failures, notes, cases, comparisons and subscores."""
 
 import collections
-import os
 from collections.abc import Sequence
 
 from trainmark.analysis.compare.across_runs import CAVEAT
@@ -10,19 +9,15 @@ from trainmark.analysis.report import DataUse, Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import MIN_ROUNDS
 from trainmark.plan.cases import UNSTATED, Axes
-from trainmark.present.document import Items, Table, Verbatim, count, marked, names, number, span
+from trainmark.present.document import Items, Table, count, marked, names, number, span
 from trainmark.present.html import charts
-from trainmark.present.html.blocks import Part
 from trainmark.present.sections.external import status_of
 from trainmark.present.sections.headline import score_axes
 from trainmark.present.sections.metrics import metrics_table
 from trainmark.present.sections.section import Blocks, Collapsed, Section
 from trainmark.present.sections.timing import method_sentences
-from trainmark.store.artifacts.excerpts import Excerpts
-from trainmark.worker.status import Status
 
 _MAX_OPEN_LINES, _MAX_OPEN_ROWS = 12, 60
-_MAX_LOGS, _MAX_LOG_LINES = 3, 8
 _DEGREES = ("tp", "pp", "ep", "shard")
 
 
@@ -153,32 +148,6 @@ def _cases(report: Report) -> Blocks:
     ]
 
 
-def _failure(report: Report, case: CaseResult) -> str:
-    line = f"{case.id}: {case.status}: {case.reason}"
-    if case.log and case.status != Status.UNSUPPORTED:
-        return f"{line} (log: {os.path.join(report.run, case.log)})"
-    return line
-
-
-def _failures(report: Report) -> Blocks:
-    listed_apart = {check.what for check in report.fleet.cases_not_run} if report.fleet else set()
-    lines = [
-        _failure(report, case)
-        for case in report.cases
-        if case.status not in (Status.OK, Status.PENDING) and case.workload not in listed_apart
-    ]
-    rest = lines[_MAX_OPEN_LINES:]
-    return [Items(lines[:_MAX_OPEN_LINES]), Collapsed(count(len(rest), "more case"), Items(rest))]
-
-
-def _log_ends(report: Report, excerpts: Excerpts) -> list[Part]:
-    parts: list[Part] = []
-    for case in [case for case in report.cases if excerpts.logs.get(case.id)][:_MAX_LOGS]:
-        last_lines = excerpts.logs[case.id].splitlines()[-_MAX_LOG_LINES:]
-        parts += [f"The end of the log of {case.id}:", Verbatim("\n".join(last_lines))]
-    return parts
-
-
 def _data_notes(report: Report) -> list[str]:
     lines = [f"{data.name} ({_size(data)}) was read by {', '.join(data.workloads)}." for data in report.data]
     readers = {workload for data in report.data for workload in data.workloads}
@@ -212,14 +181,13 @@ def _notes(report: Report) -> Blocks:
 
 
 SECTIONS = (
-    Section("Not ok", _failures, page_extras=_log_ends, runs="all"),
     Section("Notes", _notes, runs="all"),
-    Section("Cases", _cases, chart=lambda report: charts.rates(report.cases), caption=charts.DOTS_CAPTION),
+    Section("Cases", _cases, chart=lambda report: charts.leading(report.cases), caption=charts.DOTS_CAPTION),
     Section(
         "Comparisons",
         lambda report: [comparisons_table(report.comparisons), *method_sentences(report)],
         chart=charts.ratios,
-        caption="Above 1 is faster. A difference is clear only if its whole interval lies outside the band.",
+        caption=charts.RATIOS_CAPTION,
     ),
     Section("Subscores", lambda report: [subscores_table(report)]),
     Section("Other metrics", lambda report: [metrics_table(report)]),
