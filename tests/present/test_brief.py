@@ -92,7 +92,7 @@ def test_many_comparisons_are_counted_and_a_suites_own_ranks_are_not_among_them(
 
     text = words(shown(tmp_path, rate, precision="fp32,bf16", rounds=6))
     assert (
-        "bf16 against fp32: faster in 16, slower in 1, the same in 1 of 18 comparisons, at 0.50 to 2.00"
+        "bf16 against fp32: 0.50 to 2.00 times the rate in 18 comparisons (16 faster, 1 slower, 1 the same)"
         in text
     )
     assert "against 1 rank" not in text

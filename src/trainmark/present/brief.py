@@ -11,9 +11,9 @@ from trainmark.present.answer.result import answer, asked_comparisons
 from trainmark.present.answer.table import main_table
 from trainmark.present.document import Document, Items, Lines, Toned, as_text, count, names
 from trainmark.present.sections import SECTIONS
+from trainmark.present.sections.failures import lines_by_cause
 from trainmark.present.sections.headline import about, text_opening
 from trainmark.present.sections.notes import notes
-from trainmark.present.sections.summary import failure_lines
 from trainmark.present.tidying import tidied
 
 _MAX_LINES = 40
@@ -60,12 +60,11 @@ def _ending(report: Report) -> Lines:
     )
 
 
-def _failures(report: Report) -> list[str]:
-    lines = failure_lines(report)
-    more = len(lines) - _MAX_FAILURES
-    return (
-        [*lines[:_MAX_FAILURES], f"--full has {count(more, 'more case')} like these."] if more > 1 else lines
-    )
+def _failures(report: Report) -> Document:
+    lines = [] if report.fleet else lines_by_cause(report)  # the answer has a fleet's faults
+    if (more := len(lines) - _MAX_FAILURES) > 1:
+        lines = [*lines[:_MAX_FAILURES], f"--full has {more:,} more causes."]
+    return [*tidied([Items(lines)], report)] if lines else []
 
 
 def _fitted(report: Report, found: Sequence[tuple[str, str]], room: int) -> list[str]:
@@ -115,7 +114,7 @@ def brief(report: Report) -> Document:
     basis = [*filter(None, [Toned(doubts, "warn"), trust.assurance(report), about(report)])]
     opening = [*_joined([*tidied(answer(report), report)]), Lines(basis)]
     rest = [*tidied([*main_table(report), *asked], report, keeps_columns=not report.fleet), _ending(report)]
-    failures = [*tidied([Items(_failures(report))], report)] if failure_lines(report) else []
+    failures = _failures(report)
     room = _MAX_LINES - 1 - as_text([*opening, *failures, *rest]).count("\n")
     shown = _fitted(report, _by_importance(report), max(_MIN_NOTE_LINES, room))
     return [*opening, *failures, *tidied([Items(shown)] if shown else [], report), *rest]

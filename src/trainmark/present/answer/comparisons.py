@@ -92,7 +92,7 @@ def tallies(comparisons: Sequence[Comparison]) -> list[str]:
     for (other, baseline), group in grouped.items():
         verdicts = collections.Counter(shown_verdict(each.verdict, each.may_be_chance) for each in group)
         counted = ", ".join(
-            f"{verdict.replace('same', 'the same')} in {verdicts[verdict]:,}"
+            f"{verdicts[verdict]:,} {verdict.replace('same', 'the same')}"
             for verdict in _VERDICTS
             if verdicts[verdict]
         )
@@ -101,7 +101,7 @@ def tallies(comparisons: Sequence[Comparison]) -> list[str]:
         caveats = dict.fromkeys(caveat for each in group for caveat in _caveats(each))
         lines.append(
             f"{other} against {baseline}{', unverified' * (not all(each.verified for each in group))}: "
-            f"{counted} of {count(len(group), 'comparison')}, at {spread} times the rate."
+            f"{spread} times the rate in {count(len(group), 'comparison')} ({counted})."
             + "".join(f" In some of them, t{caveat[1:]}" for caveat in caveats)
         )
     return lines

@@ -8,7 +8,7 @@ from trainmark.present.document import Document, Items, Toned, count, marked, wi
 from trainmark.present.sections import parity
 from trainmark.present.sections.acceptance import verdict_blocks
 from trainmark.present.sections.accuracy import misses
-from trainmark.present.sections.headline import headline, median_host_sentences, score_sentence
+from trainmark.present.sections.headline import asked_scores, median_host_sentences, score_sentence, tone_of
 from trainmark.present.sections.node_health import doubt_lines, fault_lines, verdict_sentence
 from trainmark.present.sections.scaling import scaling_verdict
 from trainmark.worker.status import Status
@@ -17,13 +17,6 @@ _MAX_SENTENCES = 4
 _WHAT_A_SCORE_IS = (
     "A score is a weighted geometric mean of rates. Compare it only with one of the same suite and size."
 )
-
-
-def score_sentences(report: Report) -> list[str]:
-    """State the scores. If the user named workloads, a score that they cannot give goes unmentioned."""
-    ran = {case.workload for case in report.cases}
-    asked = [entry for entry in report.scores if not report.names_workloads or ran.issuperset(entry.missing)]
-    return [score_sentence(entry) for entry in asked]
 
 
 def asked_comparisons(report: Report) -> list[Comparison]:
@@ -66,7 +59,7 @@ def _of_hosts(report: Report) -> Document:
     assert report.fleet
     if report.acceptance:
         return [*verdict_blocks(report), *doubt_lines(report.fleet)]
-    faults = fault_lines(report.fleet)
+    faults = fault_lines(report.fleet)  # never cut, as each one needs somebody's work
     return [
         verdict_sentence(report.fleet),
         *([Items(faults)] if faults else []),
@@ -80,7 +73,7 @@ def answer(report: Report) -> Document:
     if report.fleet:
         blocks = _of_hosts(report)
     else:
-        scores = score_sentences(report)
+        scores = [*map(score_sentence, asked_scores(report))]
         if len(scores) > _MAX_SENTENCES:
             scores = [
                 *scores[:_MAX_SENTENCES],
@@ -96,4 +89,4 @@ def answer(report: Report) -> Document:
             *([_WHAT_A_SCORE_IS] if is_abstract else []),
         ]
     first, *rest = blocks or ["No case has a rate yet."]
-    return [Toned(str(first), headline(report)[1] or "strong"), *rest]
+    return [Toned(str(first), tone_of(report) or "strong"), *rest]
