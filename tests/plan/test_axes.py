@@ -8,7 +8,7 @@ from runs import plan_setup
 
 from trainmark.analysis import external
 from trainmark.launch.trials.specs import make_spec
-from trainmark.plan import cases
+from trainmark.plan import cases, expansion
 from trainmark.plan.axes import AXES, TABLE
 from trainmark.plan.cases import NOT_OURS, UNSTATED, Axes, case_id
 from trainmark.plan.options.layering import make_plan
@@ -70,6 +70,7 @@ def test_every_offered_value_has_an_id_of_its_own_and_is_accepted():
 
 def test_cases_that_would_share_a_folder_are_refused(monkeypatch):
     monkeypatch.setattr(cases, "TABLE", [axis for axis in TABLE if axis.name != "tuning"])
+    monkeypatch.setattr(expansion, "case_id", case_id.__wrapped__)  # or its cache would keep the wrong ids
     with pytest.raises(RuntimeError, match="Two cases have the id vae-"):
         plan_setup(workloads="vae", tuning="tuned,plain")
 

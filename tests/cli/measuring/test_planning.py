@@ -24,7 +24,7 @@ def cases(*arguments, gpu="h100-sxm"):
 def test_every_built_in_workload_has_memory_and_no_framework_is_needed(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
     names, environment = [*catalog.built_in(), "resnet50"], {"PYTHONPATH": f"{tmp_path}:{ROOT}/src"}
-    found = run_json("run", *names, *H100, cwd=tmp_path, env=environment)["cases"]
+    found = run_json("run", *names, *H100, "--scratch", tmp_path, cwd=tmp_path, env=environment)["cases"]
     assert {case["workload"] for case in found if case["memory_bytes"] > 0} == set(names)
     assert {case["workload"] for case in found if not case["fits"]} - {"moe30b"} == {"llama70b", "llama405b"}
     assert os.listdir(tmp_path) == ["torch.py"]
