@@ -68,7 +68,9 @@ def test_every_offered_value_has_an_id_of_its_own_and_is_accepted():
     assert len(set(ids)) == len(ids) > 1
 
 
-def test_cases_that_would_share_a_folder_are_refused(monkeypatch):
+def test_cases_that_would_share_a_folder_are_refused(monkeypatch, request):
+    case_id.cache_clear()
+    request.addfinalizer(case_id.cache_clear)
     monkeypatch.setattr(cases, "TABLE", [axis for axis in TABLE if axis.name != "tuning"])
     with pytest.raises(RuntimeError, match="Two cases have the id vae-"):
         plan_setup(workloads="vae", tuning="tuned,plain")

@@ -39,6 +39,9 @@ PLAN = {
         ),
     ],
     **{name: list_option(axis.metavar, axis.help) for name, axis in AXES.items()},
+    "param": list_option(
+        "NAME=VALUE,...", "Axis of your own: self.param(NAME, default) in a file, or {NAME} in a command."
+    ),
     "layers": value_option("N", "Cut a large language model down to this many layers."),
     "sweep": switch(
         "--sweep", "Time a collective at every size up to --batch, and find matmul's best shape."

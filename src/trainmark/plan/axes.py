@@ -34,7 +34,8 @@ class AxisRule(NamedTuple):
     name: str
     default: Any
     # What a value other than the default adds to a case's id. It may hold {value} as it is, {slug} for free
-    # text, {spelled} for free text that stays readable like ddp:0.5, or {dotted} for a name with a colon.
+    # text, {spelled} for free text that stays readable like ddp:0.5, {dotted} for a name with a colon, or
+    # {params} for names with their values.
     id_part: str
     # These four describe the option that takes a list. A field that has one value in a run has none.
     label: str = ""
@@ -237,6 +238,7 @@ TABLE = (
     ),
     _single("layers", None, "layers{value}", in_spec=False, changes_work=True),
     _single("sweep", False, "sweep", in_spec=True, changes_work=True),
+    _single("params", "", "{params}", in_spec=True, changes_work=True),  # each of them can vary by itself
 )
 
 # The axes that a plan can vary.
@@ -246,6 +248,12 @@ WORK_AXES = tuple(axis.name for axis in TABLE if axis.changes_work)
 # How a step is divided. For a large language model, the planner chooses those that are not given.
 LAYOUT_AXES = ("tp", "pp", "ep", "shard", "recompute")
 TORCH_ONLY_AXES = tuple(axis for axis in TABLE if axis.torch_only)
+PARAM_PREFIX = "param."
+
+
+def param_axis(name: str) -> str:
+    """Return the name of the axis along which a param varies. A param may be called `tp`, like an axis."""
+    return PARAM_PREFIX + name
 
 
 def starting_with(*names: str) -> list[AxisRule]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from trainmark.plan.axes import AXES, LOOP_AXES, TABLE, AxisRule
+from trainmark.plan.axes import AXES, LOOP_AXES, TABLE, AxisRule, param_axis
 from trainmark.plan.catalog import COMMAND, IMPORTED, Definition
 from trainmark.plan.files.site import DEFAULT_STACK
 from trainmark.plan.options.frameworks import TORCH
@@ -16,10 +16,13 @@ from trainmark.plan.options.strategies import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.options.types import GENERATED, LARGEST
 from trainmark.worker.llm.architecture import Architecture
 from trainmark.worker.llm.layout import Layout
+from trainmark.worker.params import split_params
 
 Value = int | str
 FITS = "fits"
 TWIN = " (twin)"  # ends the name of the second copy of a workload in `selftest`
+_MAX_PARAMS_IN_ID = 80  # characters, since an id is the name of a folder
+_PLAIN_VALUE = r"[a-z0-9_]+|-?[0-9]+(\.[0-9]+)?(e-?[0-9]+)?"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Axes:
     recompute: str = ""
     layers: int | None = None  # with --layers
     sweep: bool = False  # a collective's sizes up to `batch`, or matmul's shapes
+    params: str = ""  # the values of --param, such as "depth=2,width=64"
 
     def stated(self) -> dict[str, Any]:
         """Return the values by axis, with None for what another program did not state."""
@@ -66,9 +70,11 @@ NOT_OURS: dict[str, Any] = {name: 0 if isinstance(AXES[name].default, int) else 
 UNSTATED = Axes("", 0, "", ranks=0, stack="", **NOT_OURS)
 
 # CSV columns keep their places for programs that count them, so the fields from `micro_batch` on come last.
+# Those from `params` on follow the columns that were added in between.
 _FIELDS = list(vars(UNSTATED))
 CSV_AXES = _FIELDS[: _FIELDS.index("micro_batch")]
-LATER_CSV_AXES = _FIELDS[len(CSV_AXES) :]
+LATER_CSV_AXES = _FIELDS[len(CSV_AXES) : _FIELDS.index("params")]
+LAST_CSV_AXES = _FIELDS[_FIELDS.index("params") :]
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ class Case:
     fit: Fit | None = None
     chosen: list[str] = field(default_factory=list)  # the axes of its layout that the planner chose
     is_too_large: bool = False  # `unsupported` says how much memory its model needs
+    baseline_file: str | None = None  # among several named files: the first that its own can be compared with
 
     @property
     def layout(self) -> Layout | None:
@@ -125,7 +132,7 @@ class Case:
     @property
     def compared_as(self) -> str:
         """The name that it shares with the cases that it is compared with."""
-        return self.workload.removesuffix(TWIN)
+        return self.baseline_file or self.workload.removesuffix(TWIN)
 
     @property
     def origin(self) -> str:
@@ -154,6 +161,15 @@ def _spelled(text: str) -> str:
     return text.replace(":", ".") if re.fullmatch(r"[a-z0-9-]+(:\d+)?(\.\d+[a-z]*)?", text) else slug(text)
 
 
+def _spelled_params(text: str) -> str:
+    """Return a slug that leaves `lr=1e-3` readable, as `param.lr.1e-3`."""
+    parts = "-".join(
+        f"{param_axis(slug(name))}.{value if re.fullmatch(_PLAIN_VALUE, value) else slug(value)}"
+        for name, value in split_params(text).items()
+    )
+    return parts if len(parts) <= _MAX_PARAMS_IN_ID else f"params.{slug(text)}"
+
+
 def _id_part(axis: AxisRule, axes: Axes) -> str:
     value = LARGEST if axis.name == "batch" and axes.largest_batch else getattr(axes, axis.name)
     is_unset = not value and (axis.of_our_loop or not axis.default)
@@ -161,7 +177,11 @@ def _id_part(axis: AxisRule, axes: Axes) -> str:
         return ""
     text = str(value)
     return axis.id_part.format(
-        value=text, slug=slug(text), spelled=_spelled(text), dotted=text.replace(":", ".")
+        value=text,
+        slug=slug(text),
+        spelled=_spelled(text),
+        dotted=text.replace(":", "."),
+        params=_spelled_params(text),
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainmark.errors import OptionError
+from trainmark.plan import params
 from trainmark.plan.axes import AXES
 from trainmark.plan.files.external_command import ExternalCommand
 from trainmark.plan.llm.checks import require_options_used
@@ -33,12 +34,15 @@ def require_comparable(selected: Sequence[Selected], plan: Plan) -> None:
     """Raise OptionError if an axis has several values, and no command or other workload receives them.
 
     If any workload does, the commands that cannot run once, and the report says so. The options of layouts
-    must reach some workload even with one value.
+    and each param must reach some workload even with one value.
     """
     require_options_used(selected, plan, has_loaded_files=False)
+    params.require_read(selected, plan)
     programs = {workload.name: workload.definition.program for workload in selected}
     others = [workload.definition for workload in selected if not workload.definition.program]
     for axis, values in plan.varied_axes().items():
+        if axis not in AXES:  # a param
+            continue
         obstacles = {name: _obstacle(program, axis, values) for name, program in programs.items() if program}
         if obstacles and all(obstacles.values()) and not any(map(AXES[axis].applies, others)):
             name, obstacle = next(iter(obstacles.items()))

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainmark.errors import OptionError, UserError
-from trainmark.plan import catalog
-from trainmark.plan.axes import AXES, WORK_AXES, starting_with
+from trainmark.plan import catalog, params
+from trainmark.plan.axes import AXES, WORK_AXES, param_axis, starting_with
 from trainmark.plan.case_data import data_of, source_of
 from trainmark.plan.cases import NOT_OURS, Axes, Case, Value, case_id, require_unique_ids
 from trainmark.plan.catalog import Definition
 from trainmark.plan.checkpoints import NO_SCRATCH, uses_scratch
+from trainmark.plan.compared_files import with_baseline_files
 from trainmark.plan.files.suite import Entry
 from trainmark.plan.llm import layouts
 from trainmark.plan.llm.layouts import Placed
@@ -22,6 +23,7 @@ from trainmark.plan.options.types import GENERATED, LARGEST, SYNTHETIC
 from trainmark.plan.placement import Node
 from trainmark.plan.selection import Selected, file_digest, twin_of
 from trainmark.plan.unsupported import why_not_on_host, why_unsupported
+from trainmark.worker.params import join_params
 from trainmark.worker.protocol import Source, is_file_name
 
 # The last axis changes fastest from one case to the next.
@@ -72,6 +74,7 @@ class _WorkloadMatrix:
         device: str,
         nodes: Sequence[Node],
         sources: Mapping[str, Source],
+        param_values: Mapping[str, Sequence[str]],
     ) -> None:
         self._workload, self._plan, self._size, self._nodes = workload, plan, size, nodes
         definition, entry, trains = workload.definition, workload.entry, workload.definition.trains
@@ -148,6 +151,8 @@ class _WorkloadMatrix:
             strategy=list(self._strategies),
         )
         self._values = {axis: values or [self._defaults[axis]] for axis, values in given.items()}
+        self._param_names = list(param_values)
+        self._values |= {param_axis(name): values for name, values in param_values.items()}
         # The cases that a workload runs unasked are all in one score, so they share its weight.
         self._weight = entry.weight / (len(ranks) if self._scales_ranks else 1)
         self._weight /= 1 if batches else len(self._own_batches)
@@ -182,6 +187,7 @@ class _WorkloadMatrix:
     def _case(self, chosen: dict[str, Any], placed: Placed | None = None) -> Case:
         workload, plan = self._workload, self._plan
         varied = {axis: value for axis, value in chosen.items() if len(self._values[axis]) > 1}
+        own_params = {name: chosen.pop(param_axis(name)) for name in self._param_names}
         is_largest = chosen["batch"] == LARGEST
         chosen["batch"] = (
             self._defaults["batch"] if is_largest else chosen["batch"]
@@ -199,6 +205,7 @@ class _WorkloadMatrix:
             cold=plan.cold and chosen["data"] in self._streamed,
             layers=self._layers,
             sweep=self._sweeps,
+            params=join_params(own_params),
             **chosen,
         )
         takes_micro_batch = self._definition.trains and not placed
@@ -220,6 +227,7 @@ class _WorkloadMatrix:
             "epochs": plan.tests_accuracy,
             "layers": axes.layers,
             "sweep": axes.sweep != workload.entry.sweep,
+            "params": any([value] != workload.entry.param.get(name) for name, value in own_params.items()),
         }
         if not self._definition.architecture:
             departures.update(shard=axes.shard, tp=axes.tp > 1, recompute=axes.recompute not in ("", "none"))
@@ -238,6 +246,8 @@ class _WorkloadMatrix:
                 and not (program.takes("ranks") or program.takes("hosts"))
             ):
                 unsupported = "its command starts its own ranks, and has no {ranks} to tell it how many"
+            values = params.placeholder_values(axes, self._device, plan.seed)
+            unsupported = params.why_unmapped(workload.name, program, values) or unsupported
         return Case(
             id=case_id(workload.name, axes),
             workload=workload.name,
@@ -314,9 +324,10 @@ def expand(
             )
     cases = [
         case
-        for workload in selected
+        for workload, values in [(workload, params.values_of(workload, plan)) for workload in selected]
         for group in groups
-        for case in _WorkloadMatrix(workload, plan, size, device, group, sources).cases()
+        for case in _WorkloadMatrix(workload, plan, size, device, group, sources, values).cases()
     ]
     require_unique_ids(cases)
-    return cases
+    params.require_distinct_commands(cases, device, plan.seed)
+    return with_baseline_files(cases, plan)

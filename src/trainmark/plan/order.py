@@ -35,7 +35,10 @@ def shuffled(cases: Sequence[Case], seed: int, round_number: int) -> list[list[C
     Cases that are compared stay next to each other in time, but in no fixed order.
     """
     generator = random.Random(f"{seed} {round_number}")
-    order = [across_hosts(block) for block in blocks(cases)]
+    compared: dict[str, list[Case]] = {}
+    for case in cases:
+        compared.setdefault(case.baseline_file or case.workload, []).append(case)
+    order = [across_hosts(block) for block in compared.values()]
     generator.shuffle(order)
     for block in order:
         generator.shuffle(block)

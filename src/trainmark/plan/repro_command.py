@@ -6,6 +6,7 @@ from trainmark.plan.axes import LAYOUT_AXES, starting_with
 from trainmark.plan.cases import TWIN, Case
 from trainmark.plan.checkpoints import uses_scratch
 from trainmark.plan.options.plan import Plan
+from trainmark.worker.params import split_params
 
 # These have no default that holds for every workload, so each is written in a way of its own.
 _SPECIAL_AXES = ("batch", "precision", "ranks", "data", "sequence", *LAYOUT_AXES)
@@ -96,6 +97,6 @@ def command_for(case: Case, plan: Plan, device: str) -> str:
         for dataset in plan.data
         if dataset.name == name
     ]
-    return shlex.join(
-        ["trainmark", "run", workload, *_flags({**_work_options(case, plan, device), **where}), *data]
-    )
+    params = [f"--param={name}={value}" for name, value in split_params(axes.params).items()]
+    flags = _flags({**_work_options(case, plan, device), **where})
+    return shlex.join(["trainmark", "run", workload, *flags, *data, *params])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from trainmark.analysis.bulky import Deferred
 from trainmark.plan.cases import Axes
 from trainmark.present.document import Document, Table, as_markdown, as_text, plain
+from trainmark.worker.params import split_params
 
 if TYPE_CHECKING:
     from trainmark.present.html.blocks import Page
@@ -39,12 +40,16 @@ def as_csv(table: Table) -> str:
     return output.getvalue()
 
 
+def _axes_fields(axes: Axes) -> dict[str, Any]:
+    return {**axes.stated(), "params": split_params(axes.params) or None}
+
+
 def as_plain(value: Any) -> Any:
     """Convert a record to dicts, lists and scalars that can be written as JSON."""
     if isinstance(value, Deferred):
         return as_plain(value.value)
     if isinstance(value, Axes):
-        return value.stated()
+        return _axes_fields(value)
     if dataclasses.is_dataclass(value):
         return {field.name: as_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
@@ -53,7 +58,7 @@ def as_plain(value: Any) -> Any:
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    return record.stated() if isinstance(record, Axes) else vars(record)
+    return _axes_fields(record) if isinstance(record, Axes) else vars(record)
 
 
 def _one_line(record: Any) -> str:

@@ -36,6 +36,7 @@ def require_comparable(baseline: Run, other: Run) -> tuple[Setup, Setup]:
                 entry.accelerator_precision,
                 entry.accelerator_tuning,
                 entry.sweep,
+                entry.param,
             )
             for name, entry in manifest.suite.workloads.items()
         }

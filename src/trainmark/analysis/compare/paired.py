@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.analysis import stats
+from trainmark.analysis.compare import files
 from trainmark.analysis.external import shared_rates
+from trainmark.analysis.finding import Finding
 from trainmark.analysis.metrics.layouts import other_differences
 from trainmark.analysis.metrics.registry import METRICS, RATE, Direction, Metric
 from trainmark.analysis.parity import Parity, verdict_for
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate, verdict
+from trainmark.plan.axes import PARAM_PREFIX
 from trainmark.plan.cases import Case, Value
 from trainmark.plan.order import blocks
 from trainmark.system.differences import Difference
@@ -51,7 +54,7 @@ class Comparison:
     may_be_chance: bool = False  # its clear verdict is too weak for a run with so many comparisons
     interleaved_pairs: int = 0  # the paired rounds in which the two cases took turns
     whole_window_reasons: list[str] = field(default_factory=list)  # why they did not in the others
-    also_differs: list[Difference] = field(default_factory=list)  # in the two cases' layouts
+    also_differs: list[Difference] = field(default_factory=list)  # in their layouts, or between two files
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,8 @@ def ratio_of(baseline: CaseResult, other: CaseResult, metric: Metric = RATE, cla
     before, after = baseline.values_of(metric), other.values_of(metric)
     if not (before and after) or min(before + after) <= 0 or baseline.axes.size != other.axes.size:
         return None
+    if baseline.inference != other.inference:
+        return None
     if other.origin == Origin.IMPORTED:
         shared = (
             shared_rates(baseline.observations, other.observations) if baseline.unit == other.unit else None
@@ -142,24 +147,50 @@ def pairs(cases: Sequence[Case]) -> Iterator[tuple[str, Case, Case]]:
                 baseline = by_place.get((case.axes.host, frozenset({**case.varied, axis: first}.items())))
                 if baseline and baseline is not case and axis in case.varied:
                     yield axis, baseline, case
+    yield from ((files.WORKLOAD, baseline, case) for baseline, case in files.file_pairs(cases))
+
+
+def _read_alike(axis: str, baseline: CaseResult, other: CaseResult) -> bool:
+    """Return whether two spellings of a param, such as 0.1 and 0.10, reached the workload as one value."""
+    if not axis.startswith(PARAM_PREFIX):
+        return False
+    name = axis.removeprefix(PARAM_PREFIX)
+    first, second = (case.evidence.get("params", {}).get("read", {}) for case in (baseline, other))
+    return name in first and name in second and first[name] == second[name]
+
+
+def findings(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> Iterator[Finding]:
+    """Yield why some cases are not compared, and what the comparisons of files assume."""
+    yield from files.findings(cases)
+    for axis, baseline, other in pairs([case for case in cases if case.axes.params]):
+        if _read_alike(axis, results[baseline.id], results[other.id]):
+            yield Finding(
+                "same value",
+                f"The workload read {baseline.varied[axis]} and {other.varied[axis]} as the same value of "
+                f"{axis.removeprefix(PARAM_PREFIX)}, so these cases are not compared.",
+                [baseline.id, other.id],
+            )
 
 
 def compare_cases(
     cases: Sequence[Case], results: Mapping[str, CaseResult], parities: Sequence[Parity] = ()
 ) -> list[Comparison]:
-    """Compare each case with its baseline along each axis that varies."""
+    """Compare each case with its baseline along each axis that varies, and each file with its baseline."""
     found, compared = [], list(pairs(cases))
     for axis, baseline, other in compared:
         before, after = results[baseline.id], results[other.id]
+        if _read_alike(axis, before, after):
+            continue
         if ratio := ratio_of(before, after, claims=len(compared)):
+            are_files = axis == files.WORKLOAD
             margin = MARGIN if ratio.pairs else UNPAIRED_MARGIN
             rounds = ratio.pairs or min(len(before.rates), len(after.rates))
             found.append(
                 Comparison(
                     workload=other.workload,
                     axis=axis,
-                    baseline=baseline.varied[axis],
-                    other=other.varied[axis],
+                    baseline=baseline.workload if are_files else baseline.varied[axis],
+                    other=other.workload if are_files else other.varied[axis],
                     baseline_case=baseline.id,
                     other_case=other.id,
                     ratio=ratio.estimate,
@@ -173,7 +204,9 @@ def compare_cases(
                     verified=after.verified,
                     metrics=_compare_metrics(before, after, margin),
                     may_be_chance=stats.is_change(ratio.estimate, margin) and not ratio.is_beyond_chance,
-                    also_differs=other_differences(axis, baseline, other),
+                    also_differs=files.file_differences(before, after)
+                    if are_files
+                    else other_differences(axis, baseline, other),
                     **timing_method(before, after) if ratio.pairs else {},
                 )
             )

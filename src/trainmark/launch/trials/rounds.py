@@ -104,7 +104,7 @@ class Rounds:
         return sum(map(seconds, running)), later if self.left > sum(map(len, begun)) else 0.0
 
     def next_up(self) -> tuple[int, list[list[Case]]] | None:
-        """Return the next round number and the next workload's cases, or None if no trial is left.
+        """Return the next round number and the next cases that are compared, or None if no trial is left.
 
         The cases are in groups that run at once.
         """
@@ -114,7 +114,7 @@ class Rounds:
         return next(((number, [together for _, together in run]) for (number, _), run in runs), None)
 
     def is_compared(self, case: Case) -> bool:
-        """Return whether the run has another case of the same workload on the same host."""
+        """Return whether the run has a case to compare this one with, on the same host."""
         return self._compared[case.compared_as, case.axes.host] > 1
 
     def expected_seconds(self, together: Sequence[Case]) -> float:

@@ -8,6 +8,7 @@ from trainmark.plan.axes import TABLE
 from trainmark.plan.cases import Case
 from trainmark.plan.options.plan import Plan
 from trainmark.plan.options.types import SYNTHETIC
+from trainmark.plan.params import placeholder_values
 from trainmark.store.records import Setup
 from trainmark.worker.facts import Platform
 from trainmark.worker.protocol import Command, RankPlacement, Source, Spec
@@ -66,7 +67,7 @@ def make_command(
         return None
     slots = collections.Counter(placement.host for placement in placements[: case.axes.ranks])
     hosts = ",".join(f"{host}:{count}" for host, count in slots.items())
-    words = program.words({**vars(case.axes), "hosts": hosts, "device": device, "seed": plan.seed})
+    words = program.words(placeholder_values(case.axes, device, plan.seed, hosts))
     backend = platform.software.backends.get(device) if platform else None
     devices = (
         [(accelerator.id, accelerator.pci_address) for accelerator in backend.devices] if backend else []

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Annotated
 
@@ -16,7 +17,9 @@ from pydantic import (
 )
 
 from trainmark.plan.files import validation
+from trainmark.plan.options.param_values import BUILT_IN, INTERPRETER, NAME
 from trainmark.plan.options.types import Command, Line
+from trainmark.worker.params import split_params
 
 # The known formats of output, each with the unit that it counts.
 FORMATS = {
@@ -27,7 +30,7 @@ FORMATS = {
     "caffe": "images",
     "milabench": "items",
 }
-_PLACEHOLDER = re.compile(r"(?<!\$)\{(batch|precision|ranks|hosts|size|device|seed)\}")
+_PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
 
 
@@ -53,6 +56,12 @@ def _no_shell(words: list[str]) -> list[str]:
     return words
 
 
+def _no_placeholder(words: list[str]) -> list[str]:
+    if names := [name for word in words for name in _PLACEHOLDER.findall(word) if name in BUILT_IN]:
+        raise ValueError(f"{{{names[0]}}} is not filled in here. Put it in the command.")
+    return words
+
+
 def _unit_name(unit: str) -> str:
     return re.sub(r"\s*/\s*s(ec(ond)?)?$", "", unit.lower()) or "items"
 
@@ -61,6 +70,7 @@ Unit = Annotated[Line, AfterValidator(_unit_name)]
 Pattern = Annotated[str, StringConstraints(strip_whitespace=False), AfterValidator(_pattern)]
 Patterns = Annotated[list[Pattern], BeforeValidator(validation.as_list)]
 Figure = Annotated[Pattern, AfterValidator(_with_a_group)]
+MappedWords = Annotated[Command, AfterValidator(_no_shell), AfterValidator(_no_placeholder)]
 
 
 class ExternalCommand(validation.TomlTable):
@@ -68,6 +78,7 @@ class ExternalCommand(validation.TomlTable):
 
     command: Annotated[Command, AfterValidator(_no_shell)] = []
     folder: str | None = Field(default=None, validate_default=True)  # in which it starts
+    map: dict[str, dict[str, MappedWords]] = {}  # by placeholder and value: the words that stand for it
     starts_ranks: bool = False
     format: Annotated[str, validation.one_of(tuple(FORMATS))] | None = None
     rate: Figure | None = None
@@ -98,6 +109,18 @@ class ExternalCommand(validation.TomlTable):
             raise ValueError("a command needs just one of `format`, `rate` and `rate_per_rank`.")
         return self
 
+    @model_validator(mode="after")
+    def _check_map(self) -> "ExternalCommand":
+        for name, words in self.map.items():
+            problems = {
+                f"the command has no {{{name}}}. Put it where the words belong.": not self.takes(name),
+                "its value is not known beforehand, so it cannot be mapped.": name in ("hosts", INTERPRETER),
+                'it maps no value. Write it like { bf16 = "--bf16", fp32 = "" }.': not words,
+            }
+            for problem in (problem for problem, is_present in problems.items() if is_present):
+                raise validation.KeyNameError(("map", name), problem)
+        return self
+
     @property
     def counts(self) -> str:
         """The unit that the command's rate counts, such as images."""
@@ -107,13 +130,38 @@ class ExternalCommand(validation.TomlTable):
         """Return whether the command has the placeholder of this name, such as {batch}."""
         return any(name in _PLACEHOLDER.findall(word) for word in self.command)
 
+    @property
+    def param_names(self) -> list[str]:
+        """The names in braces that a param can fill."""
+        names = (name for word in self.command for name in _PLACEHOLDER.findall(word))
+        return [name for name in names if name not in (*BUILT_IN, INTERPRETER)]
+
     def words(self, values: Mapping[str, object]) -> list[str]:
-        """Return the command's arguments, with these values in place of the placeholders."""
-        return [_PLACEHOLDER.sub(lambda found: str(values[found[1]]), word) for word in self.command]
+        """Return the command's arguments, with these values in place of the placeholders.
+
+        `values` has the built-in placeholders by name, and a case's params under "params". Any other name in
+        braces stays as it is, like awk's {print}.
+        """
+        texts = {name: str(value) for name, value in values.items() if name in BUILT_IN}
+        texts |= split_params(str(values.get("params", "")))
+        filled = {name: self.map[name][text] if name in self.map else [text] for name, text in texts.items()}
+
+        def inside_word(found: re.Match[str]) -> str:
+            words = filled.get(found[1], [found[0]])
+            return words[0] if len(words) == 1 else shlex.join(words)
+
+        arguments = []
+        for word in self.command:
+            if (whole := _PLACEHOLDER.fullmatch(word)) and whole[1] in filled:
+                arguments += filled[whole[1]]
+            else:
+                arguments.append(_PLACEHOLDER.sub(inside_word, word))
+        return arguments
 
     def scripts(self) -> list[str]:
         """Return the paths of the existing script files that the command names."""
         named = [*(word for word in self.command[:1] if os.sep in word and not os.path.isabs(word))]
-        named += [word for word in self.command if word.endswith((".py", ".sh"))]
+        mapped = [word for by_value in self.map.values() for words in by_value.values() for word in words]
+        named += [word for word in (*self.command, *mapped) if word.endswith((".py", ".sh"))]
         paths = (os.path.join(self.folder or "", os.path.expanduser(word)) for word in dict.fromkeys(named))
         return [path for path in paths if os.path.isfile(path)]

@@ -10,6 +10,7 @@ from trainmark.errors import UserError, suggest
 from trainmark.plan.catalog import IMPORTED, SUITES
 from trainmark.plan.files import validation
 from trainmark.plan.files.external_command import ExternalCommand
+from trainmark.plan.options.param_values import FixedParams
 from trainmark.plan.options.types import (
     Axis,
     Count,
@@ -38,6 +39,7 @@ class Entry(ExternalCommand):
     data: Data | None = None
     accelerator_tuning: Annotated[str, validation.one_of(TUNINGS)] | None = None  # the default on a GPU
     sweep: bool = False  # as with --sweep
+    param: FixedParams = {}  # one value of each, unless --param gives others
 
     @field_validator("batch", mode="before")
     @classmethod

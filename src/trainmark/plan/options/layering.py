@@ -144,6 +144,8 @@ def planned(options: Mapping[str, Any], plan_file: Path | None = None) -> Iterat
     layers.insert(0, _Layer(site.defaults, Path(path), ("defaults",)))
     deciding = _merge([*_defaults_of_suite(_merge(layers)), *layers])
     chosen = {name: getattr(layer.plan, name) for name, layer in deciding.items()}
+    if "param" in chosen:  # each name is an option of its own
+        chosen["param"] = {name: values for layer in layers for name, values in layer.plan.param.items()}
     plan = Plan().model_copy(update={**chosen, "site": path or None})
     try:
         site.choose_stacks(plan.stack)

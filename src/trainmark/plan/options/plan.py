@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from trainmark.plan.axes import AXES, starting_with
+from trainmark.plan.axes import AXES, param_axis, starting_with
 from trainmark.plan.files import validation
 from trainmark.plan.files.suite import BUILT_IN, is_suite_file, no_such_suite
 from trainmark.plan.options import limits
 from trainmark.plan.options.hostlist import Hosts
+from trainmark.plan.options.param_values import ParamValues
 from trainmark.plan.options.strategies import Link, Strategy
 from trainmark.plan.options.types import (
     Axis,
@@ -131,6 +132,7 @@ class Plan(validation.TomlTable):
     shard: Axis[Ranks] = []
     sequence: Axis[Annotated[Count, Field(ge=2, le=2**24)]] = []
     recompute: Axis[Annotated[str, validation.one_of(AXES["recompute"].choices)]] = []
+    param: ParamValues = {}
     layers: Count | None = None
     sweep: bool = False
     soak: Annotated[str, BeforeValidator(_duration)] | None = None
@@ -182,6 +184,7 @@ class Plan(validation.TomlTable):
     def varied_axes(self) -> dict[str, Sequence[int | str]]:
         """Return the axes that have several values, in the order in which scores are listed."""
         asked = {axis.name: self.values_of(axis.name) for axis in _SCORE_ORDER}
+        asked |= {param_axis(name): [*values] for name, values in self.param.items()}
         return {name: values for name, values in asked.items() if len(values) > 1}
 
     def check_size(self, blocks: int) -> None:

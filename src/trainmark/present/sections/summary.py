@@ -101,7 +101,8 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
             span(comparison.ratio.low, comparison.ratio.high),
             _verdict(comparison),
             ", ".join(
-                f"{change.what.replace('_', ' ')} {change.other} against {change.baseline}"
+                f"{change.what.replace('_', ' ')} {change.other or 'not given'} against "
+                f"{change.baseline or 'not given'}"
                 for change in comparison.also_differs
             ),
         ]
