@@ -204,7 +204,7 @@ def test_a_command_gets_values_and_mapped_words_and_keeps_other_braces(tmp_path)
 @pytest.mark.parametrize(
     ("line", "options", "message"),
     [
-        ("map.precision = { fp32 = '', tf32 = '' }", {"precision": "fp32,tf32"}, "would both run `t {x}`"),
+        ("map.precision = { fp32 = '', tf32 = '' }", {"precision": "fp32,tf32"}, "would both run `t '{x}'`"),
         ("map.x = { a = '-v', b = '-v' }", {"param": ["x=a,b"]}, "would both run `t fp32 -v`"),
         ("map.precision = { fp32 = '' }", {"precision": "bf16"}, "no words for bf16, only for fp32"),
         ("map.x = { a = '' }", {}, "needs a value for {x}. Give --param x=a"),

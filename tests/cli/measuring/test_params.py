@@ -11,8 +11,12 @@ def build(self):
     width = self.param("width", 2 * 8)
     self.details = {"replaced": True}
     self.model = Part(nn.Linear(16, width), SGD(lr=0.01))
+
+def step(self, batch, trainer):
+    trainer.update(self.model, self.param("scale", 1.0) * self.loss(batch))
+    return len(batch)
 """
-NEVER_READS = 'def predict(self, batch): return self.param("width", 16)'
+NEVER_READS = 'def predict(self, batch): return self.param("width", self.batch)'
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def report(tmp_path_factory):
 def test_a_value_changes_the_model(report):
     cases = [case for case in report["cases"] if case["workload"] == "wide"]
     assert [case["evidence"]["parameters"] for case in cases] == [17 * 4, 17 * 4, 17 * 32]
-    assert cases[2]["evidence"]["params"]["read"] == {"width": 32}
+    assert cases[2]["evidence"]["params"]["read"] == {"width": 32, "scale": 1.0}
 
 
 @pytest.mark.system
@@ -80,10 +84,11 @@ def test_the_hugging_face_example_trains_offline(tmp_path):
 @pytest.mark.frameworks
 @pytest.mark.thorough
 def test_each_value_is_traced_and_checked_for_jax(tmp_path):
-    options = ["--framework", "torch,jax", "--param", "width=4,32", "--steps", 6, "--out", tmp_path / "run"]
+    options = ["--framework", "torch,jax", "--param", "width=4,32", "--param", "scale=2"]
+    options += ["--steps", 6, "--out", tmp_path / "run"]
     report = run_json("run", write_workload(tmp_path, "wide", WIDE), *ONCE, *options)
     assert [case["evidence"]["parameters"] for case in report["cases"]] == [68, 544] * 2
     assert [(check["params"], check["parameters"], check["verdict"]) for check in report["parity"]] == [
-        ("width=4", 68, "passed"),
-        ("width=32", 544, "passed"),
+        ("scale=2,width=4", 68, "passed"),
+        ("scale=2,width=32", 544, "passed"),
     ]
