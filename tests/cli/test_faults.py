@@ -141,7 +141,8 @@ RANK_FAULTS = {
 def run_faults(folder, faults, *options):
     files = [write_workload(folder, name, changes) for name, (changes, _, _) in faults.items()]
     files.append(write_workload(folder, "healthy", LEAVES_A_CHILD))
-    return run_json("run", *files, *TINY, "--steps", 12, "--out", folder / "run", *options, code=1)
+    options = ("--no-interleave", "--out", folder / "run", *options)
+    return run_json("run", *files, *TINY, "--steps", 12, *options, code=1)
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def test_a_step_that_a_replay_would_not_repeat_is_not_captured(gpu, tmp_path):
         ),
     }
     files = [write_workload(tmp_path, name, changes) for name, (changes, _) in workloads.items()]
-    report = run_json("run", *files, *AT_MAX, "--out", tmp_path / "run", env=gpu())
+    report = run_json("run", *files, *AT_MAX, "--no-interleave", "--out", tmp_path / "run", env=gpu())
     for name, case in by_workload(report).items():
         assert (name, case["status"], techniques(report)[name]) == (name, "ok", EVERYTHING[:2])
         said = [

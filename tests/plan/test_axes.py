@@ -68,9 +68,7 @@ def test_every_offered_value_has_an_id_of_its_own_and_is_accepted():
     assert len(set(ids)) == len(ids) > 1
 
 
-def test_cases_that_would_share_a_folder_are_refused(monkeypatch, request):
-    case_id.cache_clear()
-    request.addfinalizer(case_id.cache_clear)
+def test_cases_that_would_share_a_folder_are_refused(monkeypatch):
     monkeypatch.setattr(cases, "TABLE", [axis for axis in TABLE if axis.name != "tuning"])
     monkeypatch.setattr(expansion, "case_id", case_id.__wrapped__)  # or its cache would keep the wrong ids
     with pytest.raises(RuntimeError, match="Two cases have the id vae-"):

@@ -45,6 +45,7 @@ class Parity:
     first_loss: float | None = None
     reference_first_loss: float | None = None
     checks: list[Margin] = field(default_factory=list)  # for each precision and stage, the nearest to failing
+    params: str = ""  # the values of --param, which may change the network
 
 
 def _margins(distances: Sequence[Distance]) -> Iterator[Margin]:
@@ -89,7 +90,7 @@ def judge(evidence: ParityEvidence) -> Parity:
     head = evidence.workload, evidence.framework, evidence.stack, evidence.data, evidence.size, evidence.batch
     measured, reference = evidence.distances, evidence.reference
     if not (measured and reference and measured.arrays):
-        return Parity(*head, "not measured", evidence.error or "there is no evidence")
+        return Parity(*head, "not measured", evidence.error or "there is no evidence", params=evidence.params)
     margins = list(_margins(measured.arrays))
     departure = next((margin for margin in margins if not margin.error <= margin.tolerance), None)
     reason = _explain(departure) if departure else None
@@ -109,16 +110,21 @@ def judge(evidence: ParityEvidence) -> Parity:
         measured.first_loss,
         reference.first_loss,
         [nearest[key] for key in sorted(nearest)],
+        evidence.params,
     )
 
 
 def verdict_for(cases: Sequence[Case], parities: Sequence[Parity]) -> str:
     """Return the worst parity verdict among the cases that do not run in PyTorch."""
     known = {
-        (parity.workload, parity.framework, parity.stack, parity.data): parity.verdict for parity in parities
+        (parity.workload, parity.framework, parity.stack, parity.data, parity.params): parity.verdict
+        for parity in parities
     }
     verdicts = {
-        known.get((case.workload, case.axes.framework, case.axes.stack, case.axes.data), "not measured")
+        known.get(
+            (case.workload, case.axes.framework, case.axes.stack, case.axes.data, case.axes.params),
+            "not measured",
+        )
         for case in cases
         if case.axes.framework != TORCH
     }

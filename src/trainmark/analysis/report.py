@@ -8,6 +8,7 @@ from trainmark.analysis.acceptance.expectations import low_findings, with_expect
 from trainmark.analysis.acceptance.node_health import FleetVerdict, judge_fleet
 from trainmark.analysis.acceptance.verdict import PASS, Acceptance, judge_acceptance
 from trainmark.analysis.case_summaries import summarise_cases
+from trainmark.analysis.compare import paired
 from trainmark.analysis.compare.paired import Comparison, compare_cases
 from trainmark.analysis.compare.scaling import Scaling, find_scaling
 from trainmark.analysis.diagnosis import findings
@@ -250,6 +251,7 @@ def make_report(run: Run) -> Report:
         data=_data_uses(setup),
         findings=[
             *low_findings(results.values()),
+            *paired.findings(setup.cases, results),
             *findings.find(run, setup, {name: case.findings for name, case in summaries.items()}),
         ],
         platform=setup.platform,

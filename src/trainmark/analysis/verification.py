@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import llm_checks
+from trainmark.analysis import llm_checks, param_evidence
 from trainmark.plan.cases import Case
 from trainmark.plan.options.frameworks import TORCH
 from trainmark.worker import collective_sizes
@@ -335,6 +335,14 @@ def _layout_checks(case: Case, measurements: Measurements) -> dict[str, Check]:
     return checks
 
 
+def _params(case: Case, measurements: Measurements) -> dict[str, Check]:
+    """Check that the workload read each param of the case. A case that has none has no such check."""
+    if not case.axes.params:
+        return {}
+    read = param_evidence.values_read(measurements)
+    return {"params": _judge(param_evidence.unread(case, measurements), read=read)}
+
+
 def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
     """Run every check on one trial's measurements, and return the results by name."""
     is_max = case.axes.tuning == "max"
@@ -372,6 +380,7 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
         ),
         "input": _input(case, measurements),
         **_layout_checks(case, measurements),
+        **_params(case, measurements),
     }
 
 

@@ -1,7 +1,7 @@
 """A run's report as text, Markdown and CSV."""
 
 from trainmark.analysis.report import Report
-from trainmark.plan.cases import CSV_AXES, LATER_CSV_AXES
+from trainmark.plan.cases import CSV_AXES, LAST_CSV_AXES, LATER_CSV_AXES
 from trainmark.present.document import Document, Table
 from trainmark.present.formats import View
 from trainmark.present.sections import SECTIONS
@@ -39,11 +39,12 @@ def _sheet(report: Report) -> Table:
             mfu_of(case),
             *map(case.axes.stated().get, LATER_CSV_AXES),
             case.expectation.verdict if case.expectation else None,
+            *map(case.axes.stated().get, LAST_CSV_AXES),
         ]
         for case in report.cases
     ]
     header += ["data_wait", "threads", *COMMUNICATION_COLUMNS, *HARDWARE_COLUMNS]
-    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation"]
+    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation", *LAST_CSV_AXES]
     return Table(header, rows)
 
 

@@ -31,7 +31,8 @@ def _latest_parities(parity_records: list[Parities]) -> list[ParityEvidence]:
     evidence = (parity for record in parity_records for parity in record.evidence)
     return list(
         {
-            (parity.workload, parity.framework, parity.stack, parity.data): parity for parity in evidence
+            (parity.workload, parity.framework, parity.stack, parity.data, parity.params): parity
+            for parity in evidence
         }.values()
     )
 

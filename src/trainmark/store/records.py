@@ -149,6 +149,7 @@ class ParityEvidence:
     reference: Distances | None
     distances: Distances | None
     error: str | None = None  # why it could not be measured
+    params: str = ""
 
 
 @dataclass(frozen=True)

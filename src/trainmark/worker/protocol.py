@@ -150,6 +150,7 @@ class Spec:
     architecture: Architecture | None = None  # of a large language model, at this size and depth
     scratch: str | None = None  # the folder under --scratch that `checkpoint` makes and removes
     sweep: bool = False
+    params: str = ""  # the values of --param, such as "depth=2,width=64"
     host_devices: int = 1  # that a probe of the links between devices may use
 
     @property

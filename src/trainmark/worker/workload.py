@@ -16,6 +16,7 @@ from .frameworks.pytorch.devices import takes_channels_last
 from .frameworks.pytorch.input.gpu_loader import DeviceImages
 from .frameworks.pytorch.input.stock_loader import StockImages
 from .frameworks.pytorch.tensors import slice_batch
+from .params import Params
 from .protocol import RankPlacement, Spec, UnsupportedError
 
 T = TypeVar("T")
@@ -127,6 +128,7 @@ class Workload:
         self.seed = seat.input_seed(spec.seed)  # for input: it differs between ranks
         self.details: dict[str, Any] = {}  # recorded with the evidence
         self.opened_data = False
+        self.given_params = Params(spec.params)
         self.channels_last = (
             self.channels_last and spec.tuning != "plain" and takes_channels_last(device, spec.precision)
         )
@@ -168,6 +170,11 @@ class Workload:
     def pick(self, *, full: T, small: T, tiny: T) -> T:
         """Return the value for the size that is being run."""
         return {"full": full, "small": small, "tiny": tiny}[self.size]
+
+    def param(self, name: str, default: T) -> T:
+        """Return this case's value of `--param NAME=...` in the type of the default, or else the default."""
+        value: T = self.given_params.read(name, default)
+        return value
 
     def open_images(
         self, side: int, *, least_side: int = 1, most_side: int = 0, channels: int | None = None

@@ -12,6 +12,7 @@ from trainmark.plan.cases import Case
 from trainmark.plan.files.suite import Entry, Suite
 from trainmark.plan.scorings import scorings
 from trainmark.store.records import LazyTrials, Run
+from trainmark.worker.params import split_params
 
 replace = dataclasses.replace
 
@@ -52,6 +53,10 @@ def reweigh(run: Run, suite: Suite, rank_counts: Collection[int] | None = None) 
         departs = ["batch"] if entry.batch.get(setup.size, batch) != batch else []
         if entry.precision not in (None, case.axes.precision):
             departs.append("precision")
+        if not {(name, value) for name, [value] in entry.param.items()} <= {
+            *split_params(case.axes.params).items()
+        }:
+            departs.append("params")
         weight = entry.weight / len(counts)
         cases.append(replace(case, weight=weight, tags=entry.tags, modified=[*case.modified, *departs]))
     setup = replace(setup, cases=cases, scorings=scorings(run.manifest.plan, cases))

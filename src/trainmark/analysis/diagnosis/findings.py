@@ -8,6 +8,7 @@ from trainmark.analysis import external, packages
 from trainmark.analysis.diagnosis import (
     host_bound,
     other_load,
+    placeholders,
     stragglers,
     suspensions,
     techniques,
@@ -248,6 +249,7 @@ def of_case(case: Case, result: CaseResult, trials: Sequence[Trial], around: Sur
     """Return the findings about one case, each once."""
     case_findings = [("memory", describe_fit(case.fit))] if case.fit else []
     case_findings += layouts.findings(case)
+    case_findings += placeholders.findings(case, result)
     case_findings += suspensions.findings(trials)
     measured: list[Finding] = []
     if result.is_unverified:

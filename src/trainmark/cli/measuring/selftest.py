@@ -20,6 +20,7 @@ _OPTIONS = {
     ),
     "rounds": value_option("N", "Paired rounds; every nine make one comparison. [default: 27]"),
     **{name: value_option("VALUE", "As for `run`, with one value.") for name in AXES},
+    "param": list_option("NAME=VALUE", "As for `run`, with one value of each name."),
     **{name: PLAN[name] for name in (*_RUN_OPTIONS, "no_interleave", "layers")},
     **WHERE,
 }

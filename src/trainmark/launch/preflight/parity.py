@@ -59,10 +59,10 @@ def _measure(
         identity = case.workload, axes.framework, axes.stack, axes.data, axes.size, spec.batch
         if isinstance(answer, Failure) or isinstance(reference, Failure):
             yield ParityEvidence(
-                *identity, None, None, answer.reason if isinstance(answer, Failure) else None
+                *identity, None, None, answer.reason if isinstance(answer, Failure) else None, axes.params
             )
         else:
-            yield ParityEvidence(*identity, reference, answer)
+            yield ParityEvidence(*identity, reference, answer, params=axes.params)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -70,10 +70,10 @@ def check_parity(
     inventory: Inventory, setup: Setup, plan: Plan, cases: Iterable[Case], say: Say
 ) -> list[ParityEvidence]:
     """Measure parity once for each model, framework and stack among the cases."""
-    networks: dict[tuple[str, str], dict[tuple[str, str], Case]] = {}
+    networks: dict[tuple[str, str, str], dict[tuple[str, str], Case]] = {}
     for case in cases:
         if case.axes.framework != TORCH:
-            model_cases = networks.setdefault((case.workload, case.axes.data), {})
+            model_cases = networks.setdefault((case.workload, case.axes.data, case.axes.params), {})
             model_cases.setdefault((case.axes.framework, case.axes.stack), case)
     return [
         evidence

@@ -26,7 +26,7 @@ def tracing_spec(case: Case, round_number: int, setup: Setup, plan: Plan, invent
     spec = plan_spec(
         case, round_number, setup, plan, inventory.sources[inventory.first].get(case.source or "")
     )
-    kept = ("data", "seed", "resident", "definition_digest", "epochs", "target_accuracy")
+    kept = ("data", "seed", "resident", "definition_digest", "epochs", "target_accuracy", "params")
     fields = {name: getattr(spec, name) for name in kept}
     return Spec(spec.workload, spec.definition, spec.size, spec.batch, "fp32", "cpu", **fields)
 

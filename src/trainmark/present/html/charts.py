@@ -11,10 +11,12 @@ from trainmark.analysis.compare.scaling import Scaling
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate
+from trainmark.plan.axes import PARAM_PREFIX, param_axis
 from trainmark.present.document import marked, shown_verdict
 from trainmark.present.html import figures
 from trainmark.present.html.blocks import Chart, Charts
 from trainmark.present.html.figures import FROM_ZERO, GREY, PERCENT, VERDICT_COLOURS, Line, Row
+from trainmark.worker.params import split_params
 
 DOTS_CAPTION = "Dots are medians over the rounds, and whiskers are 95% intervals."
 _MAX_CHARTS = 30
@@ -38,6 +40,8 @@ def _grouped(cases: Iterable[CaseResult], key: Callable[[CaseResult], T]) -> dic
 def describe_value(axis: str, value: object) -> str:
     """Format an axis value for a label, with the axis's name where the value alone is unclear."""
     text = str(value) if len(str(value)) <= _MAX_VALUE_LENGTH else f"…{str(value)[-_MAX_VALUE_LENGTH:]}"
+    if axis.startswith(PARAM_PREFIX):
+        return f"{axis.removeprefix(PARAM_PREFIX)} {text}"
     if axis == "ranks":
         return "1 rank" if value == 1 else f"{value} ranks"
     return (
@@ -47,15 +51,22 @@ def describe_value(axis: str, value: object) -> str:
     )
 
 
+def _values_by_axis(case: CaseResult) -> dict[str, object]:
+    params = {param_axis(name): value for name, value in split_params(case.axes.params).items()}
+    return {**case.axes.stated(), "params": None, **params}
+
+
 def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:
     """Return, by case id, the axis values that set each case apart from the others of its workload."""
     variants = {}
     for block in _grouped(cases, lambda case: case.workload).values():
-        rows = [case.axes.stated() for case in block]
-        varied = [axis for axis in rows[0] if axis not in without and len({row[axis] for row in rows}) > 1]
+        rows = [*map(_values_by_axis, block)]
+        varied = [
+            axis for axis in rows[0] if axis not in without and len({row.get(axis) for row in rows}) > 1
+        ]
         for case, row in zip(block, rows, strict=True):
             variants[case.id] = ", ".join(
-                describe_value(axis, row[axis]) for axis in varied if row[axis] is not None
+                describe_value(axis, row[axis]) for axis in varied if row.get(axis) is not None
             )
     return variants
 

@@ -2,6 +2,7 @@
 
 import collections
 
+from trainmark.analysis.compare import files
 from trainmark.analysis.compare.paired import Comparison
 from trainmark.analysis.report import Report
 from trainmark.analysis.score import Score, ScoreEntry
@@ -125,6 +126,10 @@ def _compared(report: Report, comparison: Comparison) -> str:
     verdict = shown_verdict(verdict, comparison.may_be_chance)
     doubt = f", but parity {comparison.parity}" if comparison.parity not in (None, "passed") else ""
     ratio = f"{sides[0]} at {number(comparison.ratio.value)} times the rate of {sides[1]}{interval}"
+    if comparison.axis == files.WORKLOAD:
+        others = [change.what.replace("_", " ") for change in comparison.also_differs]
+        caveat = f"; they also differ in {', '.join(others)}" if others else ""
+        return f"{place and f'With {place}: '}{ratio}, {verdict}{caveat}"
     return f"{comparison.workload}{place and f' ({place})'}: {ratio}, {verdict}{doubt}"
 
 

@@ -26,6 +26,7 @@ def sentence(result: Parity) -> str:
     """Describe the parity check of one workload in one framework."""
     where = "" if result.stack == DEFAULT_STACK else f" (stack {result.stack})"
     where += "" if result.data == GENERATED else f" on {result.data}"
+    where += f" with {result.params}" if result.params else ""
     if result.verdict != "passed":
         return f"{result.workload} in {result.framework}{where}: parity {result.verdict}: {result.reason}."
     worst = max(check.error for check in result.checks if check.precision == "fp64")

@@ -73,6 +73,7 @@ def _overview(report: Report) -> Table:
         for axis in LOOP_AXES
         if axis != "data" and len({_as_given(case, axis) for case in report.cases} - {"-"}) > 1
     ]
+    shown += ["params"] if any(case.axes.params for case in report.cases) else []
     lines: dict[tuple[object, ...], dict[int, str]] = {}
     for case in report.cases:
         axes = case.axes

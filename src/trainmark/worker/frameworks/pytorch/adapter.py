@@ -298,7 +298,7 @@ class TorchAdapter:
             "arithmetic": self._flop_counts,
             "emulated": self._has_flops and devices.support(device, spec.precision) == "emulated",
             "applied": {**self._applied, **self._trainer.applied, "backend": backend},
-            "details": as_json(self._workload.details),
+            "details": as_json({**self._workload.details, **self._workload.given_params.evidence}),
             "kernels": devices.kernels(device.type),
             "imports": imports.describe(lists_packages=self._placement.process == 0),
         }

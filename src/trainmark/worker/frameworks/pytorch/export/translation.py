@@ -180,7 +180,7 @@ def translate(spec: Spec) -> Translation:
         training=training,
         evaluation=_record_evaluation(workload, part, weights, batches[0]),
         stream={"side": source.side, "channels": source.channels} if isinstance(source, Images) else None,
-        details=as_json(workload.details),
+        details=as_json({**workload.details, **workload.given_params.evidence}),
     )
     if spec.tests_accuracy and not (network.evaluation and network.stream):
         raise UnsupportedError("an accuracy needs the images of --data, and predict() to score them")
