@@ -16,6 +16,7 @@ from trainmark.analysis.metrics import (
     device_pairs,
     efficiency,
     input_pipeline,
+    latency,
     layouts,
     losses,
     registry,
@@ -32,6 +33,7 @@ from trainmark.analysis.metrics.communication import Communication
 from trainmark.analysis.metrics.device_pairs import DevicePairs
 from trainmark.analysis.metrics.efficiency import Efficiency
 from trainmark.analysis.metrics.input_pipeline import Input
+from trainmark.analysis.metrics.latency import Latency
 from trainmark.analysis.metrics.layouts import LayoutResult
 from trainmark.analysis.metrics.losses import Loss
 from trainmark.analysis.metrics.peaks import Peaks
@@ -135,10 +137,15 @@ class CaseResult:
     checkpoints: Checkpoints | None = None
     expectation: Expectation | None = None  # of a probe
     inference: bool = False  # it is never compared with training, or scored with it
+    latency: Latency | None = None  # of inference that trainmark timed
 
     @property
     def is_unverified(self) -> bool:
         return self.origin != Origin.MEASURED
+
+    def marked_unit(self, unit: str) -> str:
+        """Return a unit that says if it is of inference. Values in different units are never compared."""
+        return f"{unit} (inference)" if self.inference and unit else unit
 
     def values_of(self, metric: Metric) -> list[float]:
         """Return the metric's value in each round, or nothing if the case lacks the metric."""
@@ -195,7 +202,9 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
             for name, check in checks.items()
         },
         "window": vars(first.window),
-        "parameters": sum(part.parameters for part in first.parts),
+        "parameters": sum(
+            model.parameters for model in ([first.inference] if first.inference else first.parts)
+        ),
         "local_modules": modules_digest(trial),
         "applied": first.applied,
         "details": first.details,
@@ -237,6 +246,7 @@ def _verified(case: Case, trials: Sequence[Trial], plan: Plan, peaks: Peaks) -> 
         "efficiency": efficiency.summarise(trials, peaks, has_layout=bool(case.layout)),
         "telemetry": usage.summarise(case, trials),
         "steps": step_times.summarise(trials),
+        "latency": latency.summarise(case, trials),
         "sweep": sweep.summarise(case, trials),
         "shapes": shape_search.summarise(case, trials),
         "device_pairs": device_pairs.summarise(case, trials),

@@ -98,7 +98,10 @@ def score_entry(
     ok_workloads = {result.workload for result in members} - {
         result.workload for result in members if result.status != Status.OK
     }
-    weighted = {name: entry for name, entry in suite.workloads.items() if entry.weight}
+    unscored = set(scoring.inference) - {result.workload for result in members}
+    weighted = {
+        name: entry for name, entry in suite.workloads.items() if entry.weight and name not in unscored
+    }
     missing = [name for name in weighted if name not in ok_workloads]
     modified = sorted({axis for case_id in scoring.cases for axis in cases[case_id].modified})
     if score := score_of(ok_results, cases):  # a case that failed still marks the partial score of the others

@@ -176,6 +176,11 @@ def _trained(measurements: Measurements) -> Check:
             failures.append(
                 f"the loss scaler skipped {part.skipped_updates} of {updates} timed updates of {part.name}"
             )
+        elif not part.weights_changed and part.learning_rate == 0:
+            failures.append(
+                f"the weights of {part.name} did not change in the timed window, as its schedule had taken "
+                "the learning rate to zero; give the schedule more steps than any trial will take"
+            )
         elif not part.weights_changed:
             failures.append(f"the weights of {part.name} did not change in the timed window")
         elif why := _why_untrained(part):
@@ -186,6 +191,37 @@ def _trained(measurements: Measurements) -> Check:
         {**vars(part), "gradients": part.gradients and vars(part.gradients)} for part in measurements[0].parts
     ]
     return _judge(failures, parts=parts)
+
+
+def _outputs(measurements: Measurements) -> Check:
+    records = [measurement.inference for measurement in measurements if measurement.inference]
+    if not (outputs := sum(record.outputs for record in records)):
+        return Check("not applicable", "no module that build() set as an attribute returned floating point")
+    failures = []
+    if broken := sum(record.non_finite_outputs for record in records):
+        failures.append(f"{broken} of {outputs} inspected outputs of the model were not finite (NaN or inf)")
+    return _judge(failures, inspected_outputs=outputs)
+
+
+def _inference_checks(case: Case, measurements: Measurements) -> dict[str, Check]:
+    """Return the checks of a model that is run and not trained."""
+    if not (case.definition.is_inference and case.definition.has_model):
+        return {}
+    checks = {
+        "counted": _counted(measurements),
+        "trained": Check("not applicable", "it is inference"),
+        "outputs": _outputs(measurements),
+    }
+    if model := case.architecture:
+        needed = model.flops_per_token(case.axes.sequence) // 3  # backward has two products for each one
+        counted = llm_checks.flops_per_item(llm_checks.whole_steps(measurements)[-1])
+        is_wrong = abs(counted / needed - 1) > llm_checks.FLOPS_TOLERANCE
+        checks["model"] = _judge(
+            [f"a token got {counted:,.0f} FLOPs, where a forward pass needs {needed:,}"] if is_wrong else [],
+            flops_per_token=counted,
+            needed_flops_per_token=needed,
+        )
+    return checks
 
 
 def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
@@ -372,6 +408,7 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
         ),
         "input": _input(case, measurements),
         **_layout_checks(case, measurements),
+        **_inference_checks(case, measurements),
     }
 
 

@@ -51,6 +51,16 @@ class Definition(BaseModel):
     sweep_batch: dict[str, int] = Field(default={}, repr=False)  # where a sweep ends, unless told otherwise
     spans_devices: bool = Field(default=False, repr=False)  # its one process uses all devices of a host
     is_inference: bool = Field(default=False, repr=False)  # it runs a model, and does not train it
+    is_transformer: bool = Field(default=False, repr=False)  # besides the classifiers and the large models
+
+    @property
+    def has_model(self) -> bool:
+        """Whether trainmark's own loop runs its model, to train it or for inference."""
+        return self.trains or (self.is_inference and self.definition not in (IMPORTED, COMMAND))
+
+    @property
+    def takes_forward_only(self) -> bool:
+        return self.classifies or self.is_transformer or bool(self.architecture)
 
     @property
     def takes_sweep(self) -> bool:
@@ -66,7 +76,7 @@ class Definition(BaseModel):
 
     @property
     def has_precision(self) -> bool:
-        return self.trains or self.multiplies or bool(self.program and self.program.takes("precision"))
+        return self.has_model or self.multiplies or bool(self.program and self.program.takes("precision"))
 
 
 CLASSIFIER = Definition(

@@ -100,6 +100,12 @@ def _command(entry: Entry) -> Definition:
     )
 
 
+def _of_file(path: str, description: Description) -> Definition:
+    return Definition(
+        definition=path, digest=file_digest(path), is_inference=not description.trains, **vars(description)
+    )
+
+
 def define(
     entries: dict[str, Entry],
     suite: Suite,
@@ -121,7 +127,7 @@ def define(
         if entry.command:
             definition = _command(entry)
         elif is_file_name(target):
-            definition = Definition(definition=target, digest=file_digest(target), **vars(describe(target)))
+            definition = _of_file(target, describe(target))
         elif is_config_name(target):
             definition = catalog.from_config(target, read_architecture(target))
         elif target in catalog.built_in():

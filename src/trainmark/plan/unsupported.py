@@ -45,6 +45,16 @@ def _why_no_layout(axes: Axes, definition: Definition) -> str | None:
     return None
 
 
+def _why_no_inference(axes: Axes, definition: Definition) -> str | None:
+    if not (definition.is_inference and definition.has_model):
+        return None
+    if axes.framework != TORCH:
+        return "inference needs --framework torch"
+    if axes.tuning == "max":
+        return "--tuning max checks its techniques by training losses, which inference lacks; use compiled"
+    return "fp8 is applied only to training" if axes.precision == FP8 else None
+
+
 def why_not_on_host(definition: Definition, node: Node, device: str) -> str | None:
     """Return why a probe of the links inside a host has nothing to measure on this one, or None."""
     if definition.spans_devices and device != "cuda":
@@ -59,7 +69,8 @@ def why_not_on_host(definition: Definition, node: Node, device: str) -> str | No
 def why_unsupported(axes: Axes, definition: Definition, strategy: StrategyChoice) -> str | None:
     """Return why a workload cannot run with these values on its axes, or None."""
     return (
-        _why_no_layout(axes, definition)
+        _why_no_inference(axes, definition)
+        or _why_no_layout(axes, definition)
         or _why_not_fp8(axes, definition)
         or _why_not_compiled(axes, strategy)
         or _why_not_split(axes, definition)

@@ -114,6 +114,7 @@ def describe(definition: str) -> Description:
         '`reads` must be "images", "text", "pairs" or None': (
             workload.reads not in ("images", "text", "pairs", None)
         ),
+        "`trains` must be True or False": not isinstance(workload.trains, bool),
         "the workload needs a method step(self, batch, trainer)": workload.step is Workload.step,
     }
     for problem, present in problems.items():
@@ -126,5 +127,7 @@ def describe(definition: str) -> Description:
         reads=workload.reads,
         summary=(workload.__doc__ or "").strip().partition("\n")[0],
         splits="exactly" if workload.splits_exactly else "inexactly",
-        has_tensor_parallel_plan=workload.tensor_parallel_plan is not Workload.tensor_parallel_plan,
+        has_tensor_parallel_plan=workload.trains
+        and workload.tensor_parallel_plan is not Workload.tensor_parallel_plan,
+        trains=workload.trains,
     )

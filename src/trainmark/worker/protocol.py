@@ -151,6 +151,7 @@ class Spec:
     scratch: str | None = None  # the folder under --scratch that `checkpoint` makes and removes
     sweep: bool = False
     host_devices: int = 1  # that a probe of the links between devices may use
+    forward_only: bool = False  # a built-in model runs in evaluation mode, and is not trained
 
     @property
     def sweep_seconds(self) -> float:
@@ -287,6 +288,7 @@ class StepTimes:
     stall_seconds: float  # the time by which they exceeded the median
     # For consecutive groups of steps: the steps so far, and the group's mean time and longest time.
     timeline: list[tuple[int, float, float]] = field(default_factory=list)
+    p90: float | None = None
 
 
 @dataclass(frozen=True)
@@ -435,6 +437,16 @@ class PartEvidence:
     gradients: Gradients | None = None
     # Those of the untimed steps between and after the slices. `skipped_updates` covers them too.
     updates_outside_slices: int = 0
+    learning_rate: float | None = None  # where its schedule stood after the window: the highest of any group
+
+
+@dataclass(frozen=True)
+class InferenceEvidence:
+    """The size of a model that is not trained, and what its modules returned in the inspected steps."""
+
+    parameters: int
+    outputs: int  # floating-point tensors
+    non_finite_outputs: int
 
 
 @dataclass(frozen=True)
@@ -584,6 +596,7 @@ class Measurement:
     step_counts: StepCounts | None = None
     imports: Imports | None = None
     calibration: Calibration | None = None  # how `matmul_flops_per_second` was found
+    inference: InferenceEvidence | None = None
 
 
 @dataclass(frozen=True)
@@ -630,6 +643,7 @@ class Description:
     summary: str = ""
     splits: str = "inexactly"
     has_tensor_parallel_plan: bool = False
+    trains: bool = True
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, Callable, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from .data import text
 from .data.image_loader import Images, open_images
@@ -52,6 +53,9 @@ class Part:
 
     Call the part, not its module. Otherwise its gradients are not exchanged between ranks.
 
+    `optimizer` is a recipe of this module, or a class or function that takes the trainable weights and
+    returns a `torch.optim.Optimizer`. `schedule` takes that optimizer and returns a learning-rate scheduler.
+
     `blocks` are layers that repeat, such as a transformer's. Each is then compiled, sharded and recomputed on
     its own. Weights that were made on the meta device are filled from the seed, each rank's shard alone.
     """
@@ -59,22 +63,38 @@ class Part:
     def __init__(
         self,
         module: nn.Module,
-        optimizer: SGD | Adam,
+        optimizer: SGD | Adam | Callable[[list[Tensor]], Optimizer],
         *,
+        schedule: Callable[[Optimizer], Any] | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
         has_unused_weights: bool = False,
         blocks: Iterable[nn.Module] = (),
     ) -> None:
-        if not isinstance(optimizer, (SGD, Adam)):
-            raise TypeError("a Part takes an optimizer recipe from trainmark.api: SGD, Adam or AdamW")
+        is_recipe_class = isinstance(optimizer, type) and issubclass(optimizer, (SGD, Adam))
+        if is_recipe_class or not (isinstance(optimizer, (SGD, Adam)) or callable(optimizer)):
+            raise TypeError(
+                "a Part makes its optimizer once the weights are on their device, so it takes a function "
+                "such as `lambda weights: torch.optim.RMSprop(weights, lr=0.01)`, or an optimizer recipe "
+                "from trainmark.api such as SGD(lr=0.01), Adam() or AdamW()"
+            )
+        if not (schedule is None or callable(schedule)):
+            raise TypeError(
+                "a Part's schedule is a function such as `lambda optimizer: StepLR(optimizer, 1000)`"
+            )
         self.module = module
         self.optimizer = optimizer
+        self.schedule = schedule
         self.clip_norm = clip_norm
         self.clip_value = clip_value
         self.has_unused_weights = has_unused_weights
         self.wrapped = module  # a strategy puts its wrapper here
         self.blocks = list(blocks)
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        """Whether the workload makes the optimizer itself, and does not use a recipe."""
+        return not isinstance(self.optimizer, (SGD, Adam))
 
     def blocks_in(self, module: nn.Module) -> list[nn.Module]:
         """Return the declared blocks that are in a module, such as one stage of a pipeline."""
@@ -108,7 +128,7 @@ class Workload:
 
     channels_last: bool = False  # set it if that layout is faster. --tuning plain turns it off
     casts_frozen_layers: ClassVar[bool] = False  # cast them once, not at every step as autocast does
-    trains: ClassVar[bool] = True
+    trains: ClassVar[bool] = True  # if not, its modules are in evaluation mode and get no gradients
     is_rollout: ClassVar[bool] = False  # a step is a whole RL update, so one is enough to time
     period: ClassVar[int] = 1  # steps over which the cost averages out; windows are whole periods
 
@@ -149,6 +169,13 @@ class Workload:
     def step(self, batch: Any, trainer: Trainer) -> int:
         """Train on one batch and return the number of items processed."""
         raise NotImplementedError("a workload must define step(self, batch, trainer)")
+
+    def _forward_step(self, batch: Any) -> int:
+        """Run the model on one batch for --forward-only, and return the number of items.
+
+        This suits a built-in classifier. The other built-in models that take the option have their own.
+        """
+        return len(self.predict(batch))
 
     def split(self, batch: Any, start: int, stop: int) -> Any:
         """Return the samples from `start` up to `stop` as a micro-batch for `step`."""

@@ -64,6 +64,7 @@ class CaseComparison:
     baseline_value: Estimate | None = None  # of the metric that is compared, in `unit`
     other_value: Estimate | None = None
     may_be_chance: bool = False  # its clear verdict is too weak for so many cases
+    inference: bool = False  # every case that is present is inference
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,8 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
 
 def _why_unlike(before: CaseResult, after: CaseResult, units: Collection[str]) -> str | None:
     """Return why the cases count different things, or None. Unnamed items may be any of `units`."""
+    if before.inference != after.inference:
+        return f"only the {'first' if before.inference else 'second'} is inference, so they are not compared"
     first, second = (case.unit.removesuffix("/s") for case in (before, after))
     meanings = [named for named, other in ((first, second), (second, first)) if other in UNNAMED_UNITS]
     if first == second or any(named in units for named in meanings):
@@ -219,6 +222,7 @@ def _compare(
         differences=[],
         verified=not any(case.is_unverified for case in present),
         cut_short=any(case.cut_short for case in present),
+        inference=all(case.inference for case in present),
         baseline_value=_estimate(before, metric),
         other_value=_estimate(after, metric),
     )
@@ -283,6 +287,10 @@ def _compare_scores(
 ) -> ScoreComparison | None:
     weights = [{case.workload: case.weight for case in run.cases if case.weight} for run in (baseline, other)]
     is_imported = baseline.is_imported or other.is_imported
+    if any(
+        case.inference and case.workload in (weights[0] | weights[1]) for case in baseline.cases + other.cases
+    ):
+        return None  # only one of the scores has that workload
     if not (baseline.score and other.score) or (is_imported and weights[0] != weights[1]):
         return None
     if is_imported and not all(comparison.ratio for comparison in cases if comparison.workload in weights[0]):
@@ -353,7 +361,9 @@ def _compare_shared_scores(
     weights = {
         name: entry.weight for suite in suites for name, entry in suite.workloads.items() if entry.weight
     }
-    left_out = [name for name in weights if name not in shared]
+    trained = {case.workload for report in reports for case in report.cases if not case.inference}
+    unscored = {case.workload for report in reports for case in report.cases} - trained
+    left_out = [name for name in weights if name not in shared and name not in unscored]
     shared_weight = sum(case.weight for case in members[0])
     share = shared_weight / (shared_weight + sum(weights[name] for name in left_out))
     return SharedScoreComparison(**vars(comparison), workloads=shared, left_out=left_out, weight_share=share)
@@ -376,7 +386,11 @@ def compare_runs(
     matched = list(match_cases(first.cases, second.cases))
     cases = [_compare(*pair, setups, metric, len(matched), units) for pair in matched]
     if not (common := [case for case in cases if case.baseline_case and case.other_case]):
-        raise UserError("The runs have no case in common. Compare runs of the same workloads and axes.")
+        kinds = [{case.inference for case in report.cases} for report in (first, second)]
+        rule = " Inference is never compared with training." if kinds[0] != kinds[1] else ""
+        raise UserError(
+            f"The runs have no case in common.{rule} Compare runs of the same workloads and axes."
+        )
     if metric is not RATE and not any(case.ratio for case in common):
         raise UserError(
             f"No case can be compared by {metric.name}. For {common[0].baseline_case}, {common[0].reason}. "

@@ -95,11 +95,18 @@ def _why_incomplete(report: Report) -> str:
     return f"This run is not complete, as it has lost records, such as {report.lost_records[0]}."
 
 
+def inference_sentences(report: Report) -> list[str]:
+    """Say which workloads are inference, if any is."""
+    if not (workloads := list(dict.fromkeys(case.workload for case in report.cases if case.inference))):
+        return []
+    return [f"Inference, which is in no score and is never compared with training: {names(workloads)}."]
+
+
 def text_opening(report: Report) -> Document:
     """Return the sentences with which a text or Markdown report starts."""
     if not report.has_begun:
         return [f"The run in {report.run} has not begun. `trainmark run --resume` starts it."]
-    lines: Document = [about(report)]
+    lines: Document = [about(report), *inference_sentences(report)]
     if not report.complete:
         lines.append(_why_incomplete(report))
     if report.acceptance and report.fleet:
@@ -151,7 +158,7 @@ def _result(report: Report) -> str:
             f"{n} {name}" for name, n in verdicts.items()
         )
     if len(rated) == 1 and (rate := rated[0].rate):
-        return f"{rated[0].workload}: {with_interval(rate)} {rated[0].unit}"
+        return f"{rated[0].workload}: {with_interval(rate)} {rated[0].marked_unit(rated[0].unit)}"
     return count(len(rated), "case") + (
         " with a rate" if _is_unverified(report) else " ran and passed verification"
     )
@@ -229,6 +236,7 @@ def key_findings(report: Report) -> list[str]:
     """Return the few sentences that a page shows under its headline."""
     return [
         *([] if report.complete or not report.cases else [_why_incomplete(report)]),
+        *inference_sentences(report),
         *(parity.sentence(check) for check in report.parity if check.verdict != "passed"),
         *_few(misses(report), "cases that missed the target"),
         *_outcomes(report),

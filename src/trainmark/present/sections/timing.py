@@ -1,13 +1,14 @@
-"""Shows the times of single steps, and says how the cases of each comparison were timed."""
+"""Shows step times and latencies, and says how the cases of each comparison were timed."""
 
 import collections
 from collections.abc import Sequence
 
 from trainmark.analysis.compare.paired import Comparison
+from trainmark.analysis.metrics.latency import MIN_STEPS_FOR_P90, MIN_STEPS_FOR_P99
 from trainmark.analysis.report import Report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.selftest import SelfTest
-from trainmark.present.document import Table, names, number, span
+from trainmark.present.document import Document, Table, names, number, span
 from trainmark.present.html import charts, figures
 from trainmark.present.html.blocks import Charts
 from trainmark.present.html.figures import FROM_ZERO, Line
@@ -39,7 +40,7 @@ def method_sentences(report: Report) -> list[str]:
 def _step_table(cases: Sequence[CaseResult]) -> Table:
     rows = []
     for case in cases:
-        if steps := case.steps:
+        if (steps := case.steps) and not case.latency:
             share = steps.stalled_share
             rows.append(
                 [
@@ -50,6 +51,28 @@ def _step_table(cases: Sequence[CaseResult]) -> Table:
                 ]
             )
     return Table(["case", ">median, ms", ">99th percentile", ">longest", ">stalled, %", "95% interval"], rows)
+
+
+def _latency(report: Report) -> Document:
+    timed = [(case, case.latency) for case in report.cases if case.latency]
+    if not timed:
+        return []
+    rows = []
+    for case, latency in timed:
+        median = latency.p50_seconds.times(1000)
+        tail = (latency.p90_seconds, latency.p99_seconds, latency.max_seconds)
+        cells = [number(1000 * seconds.value) if seconds else "-" for seconds in tail]
+        rows.append(
+            [case.id, number(median.value), span(median.low, median.high), *cells, f"{latency.steps:,}"]
+        )
+    header = ["case", ">median, ms", "95% interval", ">90th percentile", ">99th percentile", ">longest"]
+    note = "A latency is the time for one whole batch, until the device has finished it."
+    if not all(latency.p99_seconds for _, latency in timed):
+        note += (
+            f" The 90th percentile needs {MIN_STEPS_FOR_P90} steps in a window, and the 99th needs "
+            f"{MIN_STEPS_FOR_P99}: give --steps {MIN_STEPS_FOR_P99} or more."
+        )
+    return [Table([*header, ">steps"], rows), note]
 
 
 def _step_charts(report: Report) -> Charts:
@@ -67,6 +90,7 @@ def _step_charts(report: Report) -> Charts:
 
 
 SECTIONS = (
+    Section("Latency", _latency),
     Section(
         "Step times",
         lambda report: [_step_table(report.cases)],

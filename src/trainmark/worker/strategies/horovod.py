@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ..protocol import UnsupportedError
 from .base import Strategy, make_contiguous
 from .horovod_init import horovod
+from .known_optimizers import DEFINED_BY_GROUPS, require_one_of
 
 
 class Horovod(Strategy):
@@ -26,6 +27,7 @@ class Horovod(Strategy):
         return module
 
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        require_one_of(DEFINED_BY_GROUPS, optimizer, "Horovod makes the optimizer again from its groups")
         hvd = horovod()
         self._optimizer: Any = hvd.DistributedOptimizer(
             optimizer,

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch.optim import Optimizer
 
 from .base import Strategy
+from .known_optimizers import WEIGHT_BY_WEIGHT, require_one_of
 from .p3.optimizer import ScheduledOptimizer
 
 
@@ -18,6 +19,7 @@ class Priority(Strategy):
     by_need: ClassVar[bool] = True
 
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        require_one_of(WEIGHT_BY_WEIGHT, optimizer, "priority and layerwise update one layer at a time")
         self._optimizer = ScheduledOptimizer(
             self.part.module,
             optimizer,

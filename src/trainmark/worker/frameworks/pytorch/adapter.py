@@ -36,7 +36,7 @@ from ...trial.control_plane import SingleProcess
 from ...trial.loop import Loop, Peers, ResidentFeed
 from ...trial.window import Timed
 from ...workload import Workload
-from . import compat, devices
+from . import compat, devices, inference
 from .building import build, evaluating, seed_everything
 from .export.tracer import named_weights
 from .fastest.search import InitialState
@@ -64,6 +64,9 @@ def assemble(
     feed = open_feed(workload, spec.resident)
     if spec.data and not workload.opened_data:
         raise BadInputError(f"the workload was given --data, but never called open_{spec.data.kind}()")
+    if spec.forward_only:
+        with trainer.stepping():
+            inference.fit_batch_norm(trainer.modules[0], next(feed.batches))
     return workload, trainer, feed
 
 
@@ -71,7 +74,7 @@ def count_step_flops(
     workload: Workload, trainer: TorchTrainer, batches: Iterator[Any], steps: int = 1
 ) -> FlopCounts:
     """Train for some steps while counting their arithmetic and their communication."""
-    counter, total_items = FlopCounter(workload.device), 0
+    counter, total_items = FlopCounter(workload.device, trainer.is_in_own_optimizer), 0
     for batch in itertools.islice(batches, steps):
         products_before = counter.products
         with trainer.stepping(), counter:
@@ -181,6 +184,7 @@ class TorchAdapter:
             yield loop
 
     def tuned_loop(self) -> contextlib.AbstractContextManager[Loop]:
+        waits = self._trainer.is_inference  # for each step's result, so the host's clock times the steps
         self._eager_loop = loop = Loop(
             self._trainer.step,
             self._trainer,
@@ -189,8 +193,8 @@ class TorchAdapter:
             self._workload.period,
             self._workload.is_rollout,
             has_batch_workers=self._source is not None and self._spec.loader == "stock",
-            has_queue=devices.has_streams(self._device),
-            step_clock=step_clock(self._device),
+            has_queue=devices.has_streams(self._device) and not waits,
+            step_clock=None if waits else step_clock(self._device),
             own_window=self._own_window,
         )
         if self._initial_state:
@@ -260,12 +264,22 @@ class TorchAdapter:
             dataclasses.replace(part, gradients=found) for part, found in zip(parts, gradients)
         ]
 
+    def _inspect_inference(self) -> None:
+        """Run a period of instrumented steps, and note whether the modules' outputs are finite."""
+        watch = inference.OutputWatch(self._trainer.modules)
+        with watch.watching():
+            self._flop_counts.append(self._count_flops(self._workload.period))
+        self.facts.update(step_counts=self._trainer.tally.counts(), inference=watch.evidence())
+
     def inspect_step(self, timed: Timed) -> None:
         """Count the FLOPs of the step again, after the timed window.
 
         With several ranks, also measure their communication, and each rank's step time without it.
         """
         spec, window, parts = self._spec, timed.window, self.facts["parts"]
+        if self._trainer.is_inference:
+            self._inspect_inference()
+            return
         self._inspect_training()
         if spec.ranks == 1 or not parts or spec.mode is Mode.FIXED_ITERATIONS:
             return
@@ -282,7 +296,7 @@ class TorchAdapter:
         return bool(self._flop_counts[-1].by_precision)
 
     def matmul_methods(self) -> dict[str, Products]:
-        if self.facts["parts"] and self._has_flops:
+        if (self.facts["parts"] or self._trainer.is_inference) and self._has_flops:
             return matmul_methods(self._device, self._spec.precision)
         return {}
 

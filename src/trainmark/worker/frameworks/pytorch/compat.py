@@ -216,6 +216,15 @@ def device_uuid(properties: Any) -> str | None:
     return str(uuid) if uuid and str(uuid).strip("0-") else None
 
 
+def forbid_fused_transformer() -> None:
+    """Stop PyTorch's encoder layers from running as one operator, which ignores a CPU's autocast.
+
+    PyTorch avoids it by itself only under CUDA's autocast. Older releases have no switch.
+    """
+    if hasattr(torch.backends, "mha"):
+        torch.backends.mha.set_fastpath_enabled(False)
+
+
 def set_cudnn(enabled: bool) -> None:
     torch.backends.cudnn.enabled = enabled
     if not enabled and hasattr(torch.backends.cuda, "enable_cudnn_sdp"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Callable
 
@@ -13,24 +14,10 @@ from torch import Tensor, nn
 from ...protocol import PartEvidence, Spec
 from ...strategies.base import Strategy
 from ...trial import evidence
-from ...workload import SGD, Part, Workload
+from ...workload import Part, Workload
 from . import compat, devices, initialisation
 from .gradient_watch import GradientWatch
-
-
-def make_optimizer(part: Part, weights: list[Tensor], kind: str, tuning: str) -> torch.optim.Optimizer:
-    """Return the part's PyTorch optimizer, fused where that is possible and the tuning is not `plain`."""
-    name = type(part.optimizer).__name__
-    options: dict[str, Any] = dataclasses.asdict(part.optimizer)
-    sparse = any(getattr(module, "sparse", False) is True for module in part.module.modules())
-    if compat.has_fused(name, kind, weights) and not sparse and tuning != "plain":
-        options["fused"] = True
-    optimizer: torch.optim.Optimizer = getattr(torch.optim, name)(weights, **options)
-    if isinstance(part.optimizer, SGD) and part.optimizer.momentum and options.get("fused"):
-        # Fused SGD leaves new momentum buffers uninitialised when a loss scaler skips its first step.
-        for weight in weights:
-            optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-    return optimizer
+from .optimizers import Schedule, make_optimizer, refuse_if_of_sharding
 
 
 def _read(values: list[Tensor]) -> list[float]:
@@ -78,8 +65,7 @@ class PartTrainer:
         if not strategy.shards:
             part.wrapped = strategy.wrap(part.module)
         self.weights: list[Tensor] = [weight for weight in part.module.parameters() if weight.requires_grad]
-        self._plain_optimizer = make_optimizer(part, self.weights, device.type, spec.tuning)
-        self.optimizer = strategy.wrap_optimizer(self._plain_optimizer)
+        self.start_optimizer()
         self.losses: list[Tensor] = []
         stage = spec.layout.pipeline_rank_of(workload._rank) if spec.layout and spec.pp > 1 else 0
         self.gradient_watch = GradientWatch(part, self.weights, stage)
@@ -99,6 +85,31 @@ class PartTrainer:
         self._accumulated: Tensor | None = None  # the loss of this step's micro-batches so far
         self.apply_gradients: Callable[[], None] = self._apply_gradients  # `max` puts a compiled one here
 
+    def start_optimizer(self) -> None:
+        """Make the optimizer and its schedule, as they are before the first update."""
+        part, strategy = self.part, self.strategy
+        self.is_in_own_optimizer = False  # whose arithmetic, such as Muon's, is not the model's
+        self._plain_optimizer = make_optimizer(part, self.weights, strategy.device.type, strategy.spec.tuning)
+        if part.has_own_optimizer:
+            self._plain_optimizer.register_step_pre_hook(lambda *_: self._note_in_optimizer(True))
+            self._plain_optimizer.register_step_post_hook(lambda *_: self._note_in_optimizer(False))
+        self.optimizer = strategy.wrap_optimizer(self._plain_optimizer)
+        self._schedule = Schedule(part, self.optimizer) if part.schedule else None
+
+    def _note_in_optimizer(self, is_inside: bool) -> None:
+        self.is_in_own_optimizer = is_inside
+
+    @property
+    def has_host_state(self) -> bool:
+        """Whether an update may depend on more than tensors that start at zero, as a schedule does."""
+        return self.part.has_own_optimizer or self._schedule is not None
+
+    @property
+    def optimizer_name(self) -> str:
+        """The optimizer's class, and that of its schedule."""
+        name = type(self._plain_optimizer).__name__
+        return f"{name} with {self._schedule.name}" if self._schedule else name
+
     @property
     def filled_weights(self) -> dict[str, Tensor]:
         """This rank's weights that were made on the meta device, by name."""
@@ -114,9 +125,13 @@ class PartTrainer:
         return self._scaler
 
     @property
+    def has_wrapped_optimizer(self) -> bool:
+        return self.optimizer is not self._plain_optimizer
+
+    @property
     def has_plain_optimizer(self) -> bool:
         """Whether the strategy neither wraps nor shards the optimizer."""
-        return self.optimizer is self._plain_optimizer and not self.strategy.shards
+        return not (self.has_wrapped_optimizer or self.strategy.shards)
 
     def micro_batch(self, number: int, count: int) -> AbstractContextManager[Any]:
         """Return the strategy's context for micro-batch `number` of `count`, counted from 1."""
@@ -137,9 +152,20 @@ class PartTrainer:
             clip(self.part, self.weights)
         self.optimizer.step()
 
+    def _step_optimizer(self) -> None:
+        if (scaler := self._scaler) is None:
+            self.apply_gradients()
+            return
+        if self._clips:
+            scaler.unscale_(self.optimizer)
+            clip(self.part, self.weights)
+        scaler.step(self.optimizer)
+        scaler.update()
+        self._note_scale()
+
     def update(self, loss: Tensor) -> None:
         """Run the backward pass, exchange the gradients, update the weights and record the loss."""
-        scaler, recorded_loss = self._scaler, loss.detach().clone() if self._copy_losses else loss.detach()
+        recorded_loss = loss.detach().clone() if self._copy_losses else loss.detach()
         self._backward(loss)
         if self.gradient_watch.is_on:
             self.gradient_watch.look()
@@ -147,15 +173,14 @@ class PartTrainer:
         self._accumulated = None
         if self._exchanges:
             self.strategy.exchange(self.weights)
-        if scaler is None:
-            self.apply_gradients()
-        else:
-            if self._clips:
-                scaler.unscale_(self.optimizer)
-                clip(self.part, self.weights)
-            scaler.step(self.optimizer)
-            scaler.update()
-            self._note_scale()
+        try:
+            self._step_optimizer()
+        except RuntimeError as error:
+            if self.is_in_own_optimizer and self.strategy.shards:
+                refuse_if_of_sharding(self._plain_optimizer, error)
+            raise
+        if self._schedule:
+            self._schedule.step()
         for weight in self.weights:
             weight.grad = None
 
@@ -228,7 +253,7 @@ class PartTrainer:
     def evidence(self, counts_steps: bool = False, updates_in_slices: int | None = None) -> PartEvidence:
         """Return the losses, update counts and checksums from which the driver verifies training."""
         summary = self.strategy.summarise(self.weights)
-        return evidence.describe_part(
+        found = evidence.describe_part(
             self.name,
             parameters=summary.parameters,
             losses=self._earlier_losses + array.array("d", _read(self.losses)),
@@ -239,3 +264,6 @@ class PartTrainer:
             counts_steps=counts_steps,
             updates_in_slices=updates_in_slices,
         )
+        groups = self.optimizer.param_groups if self._schedule else []
+        rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        return dataclasses.replace(found, learning_rate=max(filter(math.isfinite, rates), default=None))

@@ -14,7 +14,7 @@ from ... import strategies
 from ...protocol import BadInputError, Gradients, Spec, UnsupportedError
 from ...trial.loop import Peers
 from ...workload import Part, Workload
-from . import compat, devices, initialisation
+from . import compat, devices, inference, initialisation
 from .building import attributes, find_parts
 from .part_trainer import PartTrainer
 from .recomputation import recompute_blocks, recompute_part
@@ -57,8 +57,12 @@ class TorchTrainer(Clock):
     def __init__(self, workload: Workload, spec: Spec) -> None:
         super().__init__(workload.device)
         parts = find_parts(workload)
+        self.is_inference = inference.is_inference(workload, spec)
         if workload.trains and not parts:
-            raise BadInputError("the workload has no Part to train; set one as an attribute in build()")
+            raise BadInputError(
+                "the workload has no Part to train; set one as an attribute in build(), "
+                "or set trains = False for inference"
+            )
         modules = [part.module for part in parts]
         modules += [value for _, value in attributes(workload) if isinstance(value, nn.Module)]
         for module in modules:
@@ -70,6 +74,10 @@ class TorchTrainer(Clock):
         self._half_type = devices.HALF_TYPES.get(spec.precision)
         casts = workload.casts_frozen_layers and spec.tuning != "plain" and not (strategy and strategy.shards)
         for module in modules:
+            if self.is_inference:
+                inference.fill_if_on_meta(module.eval().requires_grad_(False), self.device, spec.seed)
+            if spec.forward_only and spec.tuning != "plain" and self._half_type:
+                inference.cast_weights_once(module, self._half_type)
             if casts and self._half_type:
                 _cast_frozen_layers(module, self._half_type)
             if spec.recompute_every:
@@ -89,15 +97,24 @@ class TorchTrainer(Clock):
         self.learners = {
             part: PartTrainer(name, part, workload, spec, strategy, is_only_part=len(parts) == 1)
             for part, name in parts.items()
+            if not self.is_inference
         }
+        self._parts = list(parts)
         self.modules = modules = [*(part.module for part in parts), *modules[len(parts) :]]
         if any(map(initialisation.is_on_meta, modules)) and self.device.type != "meta":
             raise BadInputError("a module on the meta device gets its weights only as a Part; make it one")
+        # Without gradients a part calls its module, and not the wrapper that compiling would replace.
+        whole = [part.module for part in parts if self.is_inference and not part.blocks]
         self._other_modules = [
-            module for module in modules[len(parts) :] if type(module).forward is not nn.Module.forward
+            module
+            for module in (*whole, *modules[len(parts) :])
+            if type(module).forward is not nn.Module.forward
         ]
         self._compiles, self._graphs = False, 0
         self._set_autocast = compat.autocast_switch(self.device.type)
+        optimizers = {
+            each.name: each.optimizer_name for each in self.learners.values() if each.has_host_state
+        }
         self.applied: dict[str, Any] = {
             "channels_last": workload.channels_last
             and all(
@@ -107,7 +124,8 @@ class TorchTrainer(Clock):
             "fused_optimizer": any(
                 part_trainer.optimizer.defaults.get("fused") for part_trainer in self.learners.values()
             ),
-            "loss_scaling": spec.precision == "fp16",
+            "loss_scaling": spec.precision == "fp16" and not self.is_inference,
+            **({"optimizers": optimizers} if optimizers else {}),
             **({"micro_batch": size} if size < spec.batch else {}),
             **({"recompute_every": spec.recompute_every} if spec.recompute_every else {}),
             **({"recompute": spec.recompute} if spec.recompute else {}),
@@ -119,7 +137,8 @@ class TorchTrainer(Clock):
             },
         }
         self.tally = StepTally()
-        self.step = self.accumulating(workload.step)
+        step: Step = (lambda batch, _: workload._forward_step(batch)) if spec.forward_only else workload.step
+        self.step = self.accumulating(self._waiting(step) if self.is_inference else step)
         self.recurrent_layers = [
             layer for module in modules for layer in module.modules() if isinstance(layer, nn.RNNBase)
         ]
@@ -127,6 +146,8 @@ class TorchTrainer(Clock):
             for layer in self.recurrent_layers:
                 bypass_cudnn(layer)
                 self.applied["cudnn_recurrent"] = False
+        if self.is_inference and self._half_type:
+            compat.forbid_fused_transformer()
         has_lstm = any(isinstance(layer, nn.LSTM) for layer in self.recurrent_layers)
         if self.device.type == "cpu" and self._half_type and has_lstm:
             # oneDNN trains no LSTM in fp16, and one in bf16 only where the processor has that type.
@@ -138,7 +159,36 @@ class TorchTrainer(Clock):
         return self._layout is not None
 
     def stepping(self) -> contextlib.AbstractContextManager[Any]:
-        """Return the context in which steps run: autocast in half precision, and otherwise nothing."""
+        """Return the context of the steps: autocast in half precision, and no gradients in inference."""
+        return self._without_gradients() if self.is_inference else self._autocast()
+
+    @contextlib.contextmanager
+    def _without_gradients(self) -> Iterator[None]:
+        with torch.no_grad(), self._autocast():
+            yield
+
+    def _waiting(self, step: Step) -> Step:
+        """Return a step that ends when the device has its result, so that the step's time is a latency."""
+        if self.device.type == "cpu":
+            return step
+        module = devices.module(self.device)
+        # The input's copies are on another stream, and may go on.
+        wait = (
+            module.current_stream(self.device) if devices.has_streams(self.device) else module
+        ).synchronize
+
+        def waiting_step(batch: Any, trainer: Any) -> int:
+            items = step(batch, trainer)
+            wait()
+            return items
+
+        return waiting_step
+
+    def is_in_own_optimizer(self) -> bool:
+        """Return whether an optimizer that the workload made is in the middle of its step."""
+        return any(part_trainer.is_in_own_optimizer for part_trainer in self.learners.values())
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self._half_type is None:
             return contextlib.nullcontext()
         # The cache of cast weights would go stale at each update, as this spans many steps.
@@ -148,6 +198,8 @@ class TorchTrainer(Clock):
         """Update a part from its loss. Before the last micro-batch, only accumulate the gradients."""
         part_trainer = self.learners.get(part)
         if part_trainer is None:
+            if self.is_inference:
+                raise BadInputError("the workload has trains = False, but calls trainer.update(); remove one")
             raise BadInputError("trainer.update() takes a Part that build() set as an attribute, and a loss")
         self.tally.has_updated = True
         learn = part_trainer.update if self._is_last_micro_batch else part_trainer.accumulate
@@ -244,7 +296,7 @@ class TorchTrainer(Clock):
         Afterwards the modules are as they were, so that the FLOPs of a step can be counted again.
         """
         wrapped = {part: part.wrapped for part in self.learners if not part.blocks}
-        blocks = [block for part in self.learners for block in part.blocks_in(part.module)]
+        blocks = [block for part in self._parts for block in part.blocks_in(part.module)]
         forwards = {module: vars(module).get("forward") for module in (*self._other_modules, *blocks)}
         for part in wrapped:
             part.wrapped = cast(nn.Module, torch.compile(part.wrapped, **options))

@@ -23,6 +23,7 @@ from ...workloads.large.decoder import Decoder
 from ...workloads.large.experts import Experts
 from ..base import WeightSummary
 from ..fsdp import FullySharded
+from ..known_optimizers import WEIGHT_BY_WEIGHT, require_one_of
 from .meshes import meshes_of
 from .pipeline import Pipeline
 
@@ -97,10 +98,15 @@ class LaidOut(FullySharded):
             last_block.set_modules_to_forward_prefetch([root.head])
 
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        [group] = optimizer.param_groups
-        self._groups = _alike(group["params"])
-        optimizer.param_groups = [{**group, "params": weights} for weights in self._groups]
-        if group.get("fused") and "betas" in group:
+        groups = optimizer.param_groups
+        self._groups = _alike(weight for weight in self.part.module.parameters() if weight.requires_grad)
+        if len(self._groups) > 1:
+            if self.part.has_own_optimizer:
+                require_one_of(WEIGHT_BY_WEIGHT, optimizer, "--tp divides the optimizer's parameter groups")
+            optimizer.param_groups = [
+                {**group, "params": weights} for group in groups for weights in _alike(group["params"])
+            ]
+        if not self.part.has_own_optimizer and (group := groups[0]).get("fused") and "betas" in group:
             # Adam would make its moments after the first step, in cached blocks that later steps need whole.
             for weight in group["params"]:
                 moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}

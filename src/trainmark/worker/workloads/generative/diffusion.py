@@ -95,3 +95,8 @@ class Diffusion(Workload):
         predicted_noise = self.model(signal_share * latents + noise_share * noise, times, labels)
         trainer.update(self.model, F.mse_loss(predicted_noise, noise))
         return len(latents)
+
+    def _forward_step(self, batch: tuple[Tensor, Tensor]) -> int:
+        latents, labels = batch
+        self.model(latents, torch.randint(TIMES, (len(latents),), device=self.device), labels)
+        return len(latents)

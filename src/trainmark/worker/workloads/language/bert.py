@@ -73,3 +73,8 @@ class Bert(Workload):
         tokens, masked, targets = batch
         trainer.update(self.model, F.cross_entropy(self.model(tokens, masked), targets))
         return tokens.numel()
+
+    def _forward_step(self, batch: tuple[Tensor, Tensor, Tensor]) -> int:
+        tokens, masked, _ = batch
+        self.model(tokens, masked)
+        return tokens.numel()

@@ -112,6 +112,10 @@ class Gpt(Workload):
         trainer.update(self.model, F.cross_entropy(self.model(tokens).flatten(0, 1), targets))
         return tokens.numel()
 
+    def _forward_step(self, batch: tuple[Tensor, Tensor]) -> int:
+        self.model(tokens := batch[0])
+        return tokens.numel()
+
 
 class Adapted(nn.Module):
     """A frozen linear layer with a trainable low-rank adapter (LoRA)."""

@@ -124,14 +124,18 @@ class Decoder(nn.Module):
         self.register_buffer("turns", turns, persistent=False)
         self.register_buffer("routes", routes, persistent=False)
 
-    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
-        """Return the loss, or in a stage before the last its activations."""
+    def forward(self, x: Tensor, targets: Tensor | None) -> Tensor:
+        """Return the loss, or without targets the logits. A stage before the last returns its activations."""
         if self.embedding:
             x = self.embedding(x).to(self.turns.dtype)
         for block in self.blocks.values():
             x = block(x, self.turns, self.routes)
         if not self.norm:
             return x
+        if targets is None:
+            table = self.head or self.embedding
+            assert table
+            return F.linear(self.norm(x), table.weight)
         if self.head:
             return self.head(self.norm(x), targets, self.softmax)
         assert self.embedding

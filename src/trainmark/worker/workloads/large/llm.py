@@ -44,6 +44,8 @@ class Llm(Workload):
             model = Decoder(self.shape, turns, routes)
             if spec.precision == FP8:
                 float8.convert(model.blocks, leaving="router")
+        if spec.forward_only:  # only an optimizer needs the weights in fp32
+            model.to(turns.dtype)
         optimizer = AdamW(lr=self.pick(full=1e-4, small=1e-3, tiny=3e-3), betas=(0.9, 0.95), weight_decay=0.1)
         self.model = Part(model, optimizer, clip_norm=1.0, blocks=[*model.blocks.values(), model.softmax])
         self.details.update(
@@ -84,4 +86,8 @@ class Llm(Workload):
     def step(self, batch: tuple[Tensor, Tensor], trainer: Trainer) -> int:
         tokens, targets = batch
         trainer.update(self.model, self.model(tokens, targets=targets)[0])
+        return tokens.numel()
+
+    def _forward_step(self, batch: tuple[Tensor, Tensor]) -> int:
+        self.model(tokens := batch[0], targets=None)
         return tokens.numel()

@@ -17,7 +17,8 @@ from ....graphs.analysis.sketch import NUDGED, PREPARED_FILE, RATES, REFERENCE_F
 from ....graphs.ir import Operation
 from ....protocol import Distances, Spec
 from ..building import evaluating
-from ..part_trainer import clip, make_optimizer
+from ..optimizers import make_optimizer
+from ..part_trainer import clip
 from ..tensors import tensors_in
 from .tracer import Tracer, named_weights
 from .translation import LossRecorder, Translation, as_arrays, save, translate

@@ -23,7 +23,7 @@ from ....graphs.origin import TraceOrigin
 from ....protocol import Gradients, Nothing, RankPlacement, Spec, UnsupportedError, as_json
 from ....trial.control_plane import SingleProcess
 from ....trial.loop import RESIDENT_BATCHES
-from ....workload import Part, Workload
+from ....workload import SGD, Adam, Part, Workload
 from ..building import build, evaluating, find_parts, seed_everything
 from ..tensors import map_tensors, tensors_in
 from ..trainer import TorchTrainer
@@ -141,6 +141,10 @@ def translate(spec: Spec) -> Translation:
     if len(parts) != 1:
         raise UnsupportedError(f"it trains {len(parts)} parts, and only a workload of one can be translated")
     [(part, name)] = parts.items()
+    if not isinstance(part.optimizer, (SGD, Adam)) or part.schedule:
+        raise UnsupportedError(
+            "only trainmark.api's SGD, Adam and AdamW are translated, and no learning-rate schedule"
+        )
     weights = dict(named_weights(part.module))
     batches, source = _draw_batches(workload)
     state = _state(workload, part)

@@ -177,11 +177,21 @@ class InitialState:
         if isinstance(feed, ResidentFeed):  # rewinding a stream would give its window input for free
             feed.batches, self._batches = itertools.tee(feed.batches)
 
+    def _why_no_rollback(self, loop: Loop) -> str | None:
+        if loop.is_rollout:
+            return "a rollout's environments cannot be rolled back to check its losses"
+        if any(
+            each.has_host_state and each.has_wrapped_optimizer for each in self._trainer.learners.values()
+        ):
+            return (
+                "the strategy wraps an optimizer or a schedule that cannot be rolled back to check its losses"
+            )
+        return None
+
     @contextlib.contextmanager
     def maximised(self, loop: Loop, flop_counts: FlopCounts, facts: dict[str, Any]) -> Iterator[Loop]:
         """Yield the loop with each technique that passes, and add fields of the `Measurement` to `facts`."""
-        if loop.is_rollout:
-            reason = "a rollout's environments cannot be rolled back to check its losses"
+        if reason := self._why_no_rollback(loop):
             facts["maximised"] = Maximised([], 0.0, [Technique(name, reason) for name in _TECHNIQUES])
             self._trainer.applied["techniques"] = []
             yield loop

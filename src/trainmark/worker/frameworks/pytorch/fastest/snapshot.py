@@ -60,7 +60,7 @@ class Snapshot:
 
     @torch.no_grad()
     def restore(self, scales: list[float] | None = None) -> None:
-        """Restore the weights and buffers, zero the optimizer's state, and set the loss scales.
+        """Restore the weights and buffers, reset the optimizers, and set the loss scales.
 
         Without `scales`, the loss scales go back to their initial values.
         """
@@ -73,6 +73,9 @@ class Snapshot:
         for part_trainer in self._trainer.learners.values():
             part_trainer.refill()
             part_trainer.take_losses()
+            if part_trainer.has_host_state:  # no technique that holds on to an optimizer is applied to it
+                part_trainer.start_optimizer()
+                continue
             for state in part_trainer.optimizer.state.values():
                 for value in state.values():
                     if isinstance(value, Tensor):

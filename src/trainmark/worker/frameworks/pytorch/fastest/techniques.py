@@ -80,10 +80,19 @@ def _optimizer_options(part_trainers: list[PartTrainer], **options: Any) -> Iter
             group.update(known)
 
 
+def _require_fixed_update(trainer: TorchTrainer) -> None:
+    """Refuse an update that may read numbers on the host, which a compiled or captured one would fix."""
+    if any(part.schedule for part in trainer.learners):
+        raise NotApplicableError("it would fix the learning rate, which a schedule changes")
+    if any(part.has_own_optimizer for part in trainer.learners):
+        raise NotApplicableError("the workload's own optimizer may keep state on the host")
+
+
 @contextlib.contextmanager
 def compiled_optimizer(subject: Subject, step: Step) -> Iterator[Step]:
     """Compile gradient clipping and the optimizer step together, so that the compiler fuses them."""
     part_trainers = list(subject.trainer.learners.values())
+    _require_fixed_update(subject.trainer)
     if any(part_trainer.scaler for part_trainer in part_trainers):
         raise NotApplicableError("loss scaling needs the fused optimizer, which skips a step on the device")
     if not all(part_trainer.has_plain_optimizer for part_trainer in part_trainers):
@@ -109,6 +118,7 @@ def cuda_graph(subject: Subject, step: Step) -> Iterator[Step]:
     trainer, period = subject.trainer, subject.workload.period
     if trainer.device.type != "cuda":
         raise NotApplicableError("it needs a CUDA or ROCm device")
+    _require_fixed_update(trainer)
     if subject.spec.pp > 1:
         raise NotApplicableError("a pipeline's schedule is not captured")
     if (subject.spec.ranks > 1 and not subject.spec.layout) or subject.spec.uses_horovod:

@@ -90,7 +90,22 @@ def _attention(args: Any, backward: bool) -> Work:
     return Work("matrix", (query, key, value), flops * (2 if backward else 1))
 
 
+def _fused_transformer(*weights: int) -> Rule:
+    """Without gradients, PyTorch's self-attention and its encoder layer are each one operator."""
+
+    def rule(args: Any, out: Any) -> Work:
+        x, matrices = args[0], [args[position] for position in weights]
+        lengths = [len(row) for row in x.unbind()] if x.is_nested else [x.shape[1]] * len(x)
+        flops = 2 * sum(lengths) * sum(matrix.numel() for matrix in matrices)
+        attention = 4 * matrices[0].shape[1] * sum(length**2 for length in lengths)
+        return Work("matrix", (x, *matrices), flops + attention)
+
+    return rule
+
+
 _RULES: dict[str, Rule] = {
+    "_native_multi_head_attention": _fused_transformer(5, 7),
+    "_transformer_encoder_layer_fwd": _fused_transformer(3, 5, 14, 16),
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "_scaled_mm", "_scaled_mm_v2", "_grouped_mm"), _product(0)),
     **dict.fromkeys(("addmm", "addbmm", "baddbmm", "addmv", "_addmm_activation"), _product(1)),
     "linear": _linear,
@@ -136,9 +151,10 @@ def _reads_device(name: str, args: Any, out: Any) -> bool:
 class FlopCounter(TorchDispatchMode):
     """A context that counts the FLOPs, operators and sent bytes of the code that runs in it."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_outside_model: Callable[[], bool] = lambda: False) -> None:
+        """No FLOPs are counted while `is_outside_model` returns True."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
+        self._device, self._is_outside_model = device, is_outside_model
         self.by_precision: collections.Counter[str] = collections.Counter()
         self.by_device: collections.Counter[str] = collections.Counter()
         self.sent_by_parallelism: dict[str, float] = collections.defaultdict(float)
@@ -163,7 +179,7 @@ class FlopCounter(TorchDispatchMode):
         work = work_of(name, args, out)
         if work and _is_recomputing():
             self.recomputed_flops += work.flops
-        elif work and work.flops:
+        elif work and work.flops and not self._is_outside_model():
             self.products += 1
             names = sorted({_precision_of(operand) for operand in work.operands})
             precision = "+".join(names)
