@@ -9,13 +9,23 @@ SHORT = ["--size", "tiny", "--steps", 10, "--rounds", 1]
 
 def test_forward_only_is_verified_on_the_device(gpu, tmp_path):
     options = ["--forward-only", "--precision", "fp16", *SHORT, "--out", tmp_path]
-    report = run_json("run", "resnet18", "llama8b", *options, env=gpu())
+    report = run_json(
+        "run", "lenet", "llama8b", *options, env={**gpu(), "SIMULATED_GPU_NAME": "NVIDIA H100 80GB HBM3"}
+    )
     for case in by_workload(report).values():
         assert (case["status"], case["inference"], case["latency"]["steps"]) == ("ok", True, 10)
         assert case["evidence"]["precision"]["flops"].keys() == {"fp16"}
         assert case["evidence"]["device"]["share"] == 1
-        assert case["efficiency"]["mfu"]["value"] > 0
+        flops_per_second = case["rate"]["value"] * case["efficiency"]["flops_per_item"]
+        assert case["efficiency"]["mfu"]["value"] == pytest.approx(flops_per_second / 989.4e12, rel=0.001)
     assert report["device"] == "cuda"
+
+
+@pytest.mark.thorough
+def test_inference_compiles_whole_modules_and_blocks(gpu, tmp_path):
+    options = ["--forward-only", "--tuning", "compiled", *SHORT, "--out", tmp_path]
+    report = run_json("run", "lenet", "llama8b", *options, env=gpu())
+    assert [case["evidence"]["compiled"]["result"] for case in report["cases"]] == ["passed"] * 2
 
 
 def test_max_captures_no_graph_that_would_freeze_a_schedule(gpu, tmp_path):

@@ -56,7 +56,7 @@ class Definition(BaseModel):
     @property
     def has_model(self) -> bool:
         """Whether trainmark's own loop runs its model, to train it or for inference."""
-        return self.trains or (self.is_inference and self.definition not in (IMPORTED, COMMAND))
+        return self.trains or (self.is_inference and not self.program and self.definition != IMPORTED)
 
     @property
     def takes_forward_only(self) -> bool:
