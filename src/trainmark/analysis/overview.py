@@ -63,6 +63,7 @@ def _result(
         devices=[member.device for member in members],
         rounds=rounds,
         verified=True,
+        inference=case.definition.is_inference,
         metrics=registry.summarise(case, plan, [result.metrics for result in rounds]),
     )
 

@@ -50,6 +50,7 @@ PLAN = {
     "target_accuracy": value_option("SHARE", "Train until this accuracy on held-out images, such as 0.88."),
     "epochs": value_option("N", "Train for this many passes over --data, testing on held-out images."),
     "keep_weights": switch("--keep-weights", "Keep the first round's trained model, for `inspect`."),
+    "forward_only": switch("--forward-only", "Time inference of the built-in classifiers and transformers."),
     "cold": switch("--cold", "Keep images out of the page cache, to measure storage."),
     "scratch": value_option("DIR", "A folder on the storage that `checkpoint` measures."),
     "global_batch": value_option("N", "Split this batch over the data-parallel replicas: strong scaling."),

@@ -20,6 +20,10 @@ def _trains(definition: "Definition") -> bool:
     return definition.trains
 
 
+def _has_model(definition: "Definition") -> bool:
+    return definition.has_model
+
+
 def _always(definition: "Definition") -> bool:
     return True
 
@@ -42,7 +46,7 @@ class AxisRule(NamedTuple):
     help: str = ""
     choices: tuple[str, ...] = ()  # what the web form offers, unless it looks the values up
     # A workload to which it does not apply runs once, at the default.
-    applies: Callable[["Definition"], bool] = _trains
+    applies: Callable[["Definition"], bool] = _has_model
     changes_work: bool = True  # scores that differ in it are not of the same work
     of_our_loop: bool = True  # an external command ignores it, and an imported log does not state it
     torch_only: str = ""  # the words for its other values, if only PyTorch can run them
@@ -135,6 +139,7 @@ TABLE = (
         label="Strategy",
         metavar="NAME[:MB],...",
         help="Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, none or your own .py file.",
+        applies=_trains,
         to_spec=None,
     ),
     AxisRule(
@@ -211,6 +216,7 @@ TABLE = (
         label="Replicas in an FSDP group",
         metavar="N,...",
         help="Axis: data-parallel replicas in one FSDP group. Fewer than all is HSDP.",
+        applies=_trains,
         changes_work=False,
         torch_only="--shard or --tp",
     ),
@@ -237,6 +243,7 @@ TABLE = (
     ),
     _single("layers", None, "layers{value}", in_spec=False, changes_work=True),
     _single("sweep", False, "sweep", in_spec=True, changes_work=True),
+    _single("forward_only", False, "forward", in_spec=True, changes_work=True),
 )
 
 # The axes that a plan can vary.

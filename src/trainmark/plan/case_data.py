@@ -14,7 +14,7 @@ def data_of(workload: Selected, plan: Plan, sources: Mapping[str, Source]) -> li
     reads, suite_data = workload.definition.reads, workload.entry.data
     readable = [data.name for data in plan.data if data.path and sources[data.name].serves(reads)]
     if readable or (reads and not any(data.path for data in plan.data)):
-        named = {*readable, GENERATED, *([SYNTHETIC] if workload.definition.trains else [])}
+        named = {*readable, GENERATED, *([SYNTHETIC] if workload.definition.has_model else [])}
         readable = [data.name for data in plan.data if data.name in named]
     if (
         suite_data

@@ -55,6 +55,7 @@ class Axes:
     recompute: str = ""
     layers: int | None = None  # with --layers
     sweep: bool = False  # a collective's sizes up to `batch`, or matmul's shapes
+    forward_only: bool = False
 
     def stated(self) -> dict[str, Any]:
         """Return the values by axis, with None for what another program did not state."""
@@ -68,7 +69,7 @@ UNSTATED = Axes("", 0, "", ranks=0, stack="", **NOT_OURS)
 # CSV columns keep their places for programs that count them, so the fields from `micro_batch` on come last.
 _FIELDS = list(vars(UNSTATED))
 CSV_AXES = _FIELDS[: _FIELDS.index("micro_batch")]
-LATER_CSV_AXES = _FIELDS[len(CSV_AXES) :]
+LATER_CSV_AXES = _FIELDS[len(CSV_AXES) : _FIELDS.index("forward_only")]
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,10 @@ class Case:
         model = self.definition.architecture.at_size(self.axes.size)
         return replace(model, layers=self.axes.layers or model.layers)
 
+    def __post_init__(self) -> None:
+        if self.definition.is_inference:  # whatever a suite or a log says, it is in no score
+            object.__setattr__(self, "weight", 0.0)
+
     @property
     def processes(self) -> int:
         return self.axes.ranks * self.axes.copies
@@ -139,6 +144,7 @@ class Scoring:
 
     axes: dict[str, Value]
     cases: list[str]
+    inference: list[str] = field(default_factory=list)  # workloads that it leaves out and does not lack
 
 
 def slug(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainmark.errors import OptionError, UserError
-from trainmark.plan import catalog
+from trainmark.plan import catalog, inference
 from trainmark.plan.axes import AXES, WORK_AXES, starting_with
 from trainmark.plan.case_data import data_of, source_of
 from trainmark.plan.cases import NOT_OURS, Axes, Case, Value, case_id, require_unique_ids
@@ -124,7 +124,7 @@ class _WorkloadMatrix:
         smaller = [
             batch for batch in definition.smaller_batches if batch < default_batch and not has_one_batch
         ]
-        batches = [batch for batch in plan.batch if trains or str(batch) != LARGEST]
+        batches = [batch for batch in plan.batch if definition.has_model or str(batch) != LARGEST]
         self._is_batched = not definition.program or definition.program.takes("batch")
         if definition.program and self._is_batched:
             batches = _batches_of_command(workload, batches or [default_batch], plan, size)
@@ -197,6 +197,7 @@ class _WorkloadMatrix:
             global_batch=plan.global_batch if self._is_batched else None,
             host=self._nodes[0].name if plan.each_host else None,
             cold=plan.cold and chosen["data"] in self._streamed,
+            forward_only=plan.forward_only and self._definition.takes_forward_only,
             layers=self._layers,
             sweep=self._sweeps,
             **chosen,
@@ -229,6 +230,8 @@ class _WorkloadMatrix:
         if uses_scratch(self._definition) and not plan.scratch:
             unsupported = NO_SCRATCH
         too_large = placed.too_large if placed and not unsupported else None
+        if not (unsupported or placed):
+            too_large = inference.why_too_large(axes, self._definition, self._nodes[0], self._device)
         source = self._source_names[axes.data]
         if program := self._definition.program:
             axes = dataclasses.replace(axes, **NOT_OURS)
@@ -297,6 +300,7 @@ def expand(
 
     A workload's first case has the baseline's value on every axis.
     """
+    selected = [inference.as_planned(workload, plan) for workload in selected]
     selected = [*selected, *map(twin_of, selected if plan.twins else ())]
     groups = _each_host(nodes) if plan.each_host else [list(nodes)]
     plan.check_size(len(groups) * len(selected))

@@ -36,7 +36,7 @@ def _layout_options(case: Case) -> dict[str, object]:
     """Return every value of a case's layout, so that nothing is chosen again."""
     axes, model = case.axes, case.definition.architecture
     options = {name: getattr(axes, name) or None for name in (*LAYOUT_AXES, "sequence", "layers")}
-    if model:  # without accumulation the micro-batch is the batch
+    if model and case.layout:  # without accumulation the micro-batch is the batch
         options.update(micro_batch=axes.micro_batch or axes.batch)
     takes = {"tp": case.definition.has_tensor_parallel_plan, "pp": model, "ep": model and model.experts}
     return {name: value for name, value in options.items() if takes.get(name, True)}
@@ -61,6 +61,7 @@ def _work_options(case: Case, plan: Plan, device: str) -> dict[str, object]:
             if plan.site or getattr(axes, axis.name) != axis.default or axis.name in case.modified
         },
         "cold": axes.cold,
+        "forward_only": axes.forward_only,
         "scratch": plan.scratch if uses_scratch(case.definition) else None,
         "sweep": axes.sweep,
         "micro_batch": axes.micro_batch,

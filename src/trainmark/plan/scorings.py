@@ -22,6 +22,11 @@ def _of_imported(cases: Sequence[Case]) -> list[Scoring]:
 
 def scorings(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
     """Return the cases of each score: one score for each host and each combination of varied axes."""
+    inference = sorted({case.workload for case in cases if case.definition.is_inference})
+    return [Scoring(scoring.axes, scoring.cases, inference) for scoring in _of_all_hosts(plan, cases)]
+
+
+def _of_all_hosts(plan: Plan, cases: Sequence[Case]) -> list[Scoring]:
     if any(case.origin == IMPORTED for case in cases):
         return _of_imported([case for case in cases if case.weight])
     by_host: dict[str | None, list[Case]] = {}

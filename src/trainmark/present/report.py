@@ -39,11 +39,12 @@ def _sheet(report: Report) -> Table:
             mfu_of(case),
             *map(case.axes.stated().get, LATER_CSV_AXES),
             case.expectation.verdict if case.expectation else None,
+            case.inference,
         ]
         for case in report.cases
     ]
     header += ["data_wait", "threads", *COMMUNICATION_COLUMNS, *HARDWARE_COLUMNS]
-    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation"]
+    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation", "inference"]
     return Table(header, rows)
 
 

@@ -108,6 +108,8 @@ def _unpaired(before: Sequence[float], after: Sequence[float], claims: int) -> R
 
 def ratio_of(baseline: CaseResult, other: CaseResult, metric: Metric = RATE, claims: int = 1) -> Ratio | None:
     """Return the other case's value over the baseline's, if both have one above zero in every round."""
+    if baseline.inference != other.inference:
+        return None
     before, after = baseline.values_of(metric), other.values_of(metric)
     if not (before and after) or min(before + after) <= 0 or baseline.axes.size != other.axes.size:
         return None

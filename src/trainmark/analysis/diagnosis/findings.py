@@ -115,10 +115,9 @@ def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> I
         and not first.applied.get("fused_optimizer")
         and first.parts
     ):
-        yield (
-            "synchronises",
-            "This PyTorch has no fused optimizer here, so loss scaling waits for the device.",
-        )
+        is_own = "optimizers" in first.applied
+        cause = "The optimizer is not fused" if is_own else "This PyTorch has no fused optimizer here"
+        yield "synchronises", f"{cause}, so loss scaling waits for the device."
     if len({trial.measurements[0].threads for trial in trials}) > 1:
         yield "threads", "The rounds ran with different numbers of threads."
     if names := sorted(

@@ -135,7 +135,7 @@ def _cause(case: Case, summary: Input, trials: Sequence[Trial], device: str) -> 
 
 def findings(case: Case, summary: Input | None, trials: Sequence[Trial], device: str) -> Iterator[Finding]:
     """Yield a warning if the case is input-bound, or if --cold cannot be shown to have worked."""
-    if case.definition.trains:
+    if case.definition.has_model:
         cause = _cause(case, summary, trials, device) if summary else ""
         yield from if_above(
             wait_shares(trials),

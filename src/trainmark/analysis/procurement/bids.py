@@ -319,6 +319,9 @@ def rank_bids(
         raise UserError(
             f"The bids are of different sizes, {' and '.join(sizes)}. The plan must state a size."
         )
+    kinds = {case.definition.is_inference for _, setup in compliant for case in setup.cases}
+    if rank_by is None and kinds == {True}:
+        raise UserError("The plan has only inference, which has no score. Name a case with --rank-by.")
     reports, by_plan, shared = _weighed_reports(compliant if rank_by is None else [], suite, weights)
     bases = _by_score(compliant, reports) if rank_by is None else _by_case(rank_by, compliant)
     judged = [

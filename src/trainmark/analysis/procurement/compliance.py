@@ -46,7 +46,9 @@ def _cases(plan: Plan, suite: Suite, setup: Setup) -> Iterator[str]:
         if not known:
             return Description()
         fields = (known.unit, known.batch, known.precision, known.reads)
-        return Description(*fields, has_tensor_parallel_plan=known.has_tensor_parallel_plan)
+        return Description(
+            *fields, has_tensor_parallel_plan=known.has_tensor_parallel_plan, trains=known.trains
+        )
 
     assert setup.platform
     try:

@@ -36,7 +36,7 @@ def with_vendors_layout(plan: Plan, run: Run) -> Plan:
     It may give one value for each, since the best of many tries would flatter it.
     """
     setup, vendors = run.manifest.setup, run.manifest.plan
-    if not (setup and all(case.definition.architecture for case in setup.cases)):
+    if not (setup and all(case.definition.architecture and case.layout for case in setup.cases)):
         return plan
     names = (*_LAYOUT_OPTIONS, *(() if plan.batch or plan.global_batch else _BATCH_OPTIONS))
     chosen = {name: getattr(vendors, name) for name in names if not getattr(plan, name)}
@@ -79,7 +79,8 @@ def case_score(case: Case, result: CaseResult) -> Score:
     """Return the score of a case alone, which is its rate for each device."""
     score = score_of([replace(result, weight=1)], {case.id: case})
     assert score  # a bid that follows the plan has every round
-    return replace(score, unit=f"{result.unit} for each {'rank' if 'cpu' in result.devices else 'device'}")
+    unit = f"{result.unit} for each {'rank' if 'cpu' in result.devices else 'device'}"
+    return replace(score, unit=result.marked_unit(unit))
 
 
 def measure(case: Case, result: CaseResult, offered_devices: int | None) -> RankedCase:
@@ -88,7 +89,7 @@ def measure(case: Case, result: CaseResult, offered_devices: int | None) -> Rank
     rate = result.rate.times(case.axes.copies)
     return RankedCase(
         case.id,
-        result.unit,
+        result.marked_unit(result.unit),
         len(result.rounds[-1].hosts),
         case.processes,
         case.axes.batch * (case.layout.replicas if case.layout else case.axes.ranks),

@@ -132,7 +132,7 @@ def readings(run: Run, report: Report, metric: Metric = RATE) -> Iterator[Observ
         estimate = case.metrics.get(metric.name)
         value, fault = (estimate.value, None) if estimate else (None, case.why_lacking(metric))
         case_device = (case.axes.device_model or "unknown") if is_imported else model(case.axes.host)
-        unit = metric.unit_for(planned_case, run.manifest.plan)
+        unit = case.marked_unit(metric.unit_for(planned_case, run.manifest.plan))
         yield Observed(
             case_device,
             key,
@@ -185,7 +185,7 @@ def _judge(reading: Observed, reference: Reference, metric: Metric) -> Outcome:
     unit = plain_name(reference.unit).replace(" /", "/").replace("/ ", "/")
     if reading.unit and unit != plain_name(reading.unit):
         result, reason = "error", f"the reference is in {reference.unit}, and the result in {reading.unit}"
-        if metric is RATE and reading.metric and not unit.endswith("/s"):
+        if metric is RATE and reading.metric and "/s" not in unit:
             reason += ". An entry without `metric` is for the rate"
     elif reading.value is None:
         result, reason = "error", reading.fault

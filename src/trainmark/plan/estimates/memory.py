@@ -45,6 +45,7 @@ def _unmeasured_setting(case: Case) -> str | None:
     departures = {
         f"--size {axes.size}": axes.size != "full",
         f"--framework {axes.framework}": axes.framework != TORCH,
+        "--forward-only": axes.forward_only,
         "--data": axes.data != GENERATED,
         f"--loader {axes.loader}": axes.loader != "fast",
         f"--strategy {strategy.name}": axes.ranks > 1 and not is_known_strategy,

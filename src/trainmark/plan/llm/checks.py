@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trainmark.errors import OptionError, UserError
+from trainmark.plan import inference
 from trainmark.plan.axes import AXES
 from trainmark.plan.cases import Case
 from trainmark.plan.llm.layouts import has_layout
@@ -27,6 +28,7 @@ def require_options_used(selected: Sequence[Selected], plan: Plan, *, has_loaded
 
     A workload file that has not been loaded may have a tensor-parallel plan.
     """
+    inference.require_possible(selected, plan, has_loaded_files=has_loaded_files)
     definitions = [workload.definition for workload in selected]
     may_have_plan = not has_loaded_files and any(is_file_name(each.definition) for each in definitions)
     for name, takers in _TAKEN_BY.items():

@@ -42,7 +42,7 @@ class MemoryEstimate:
 def has_layout(definition: Definition, plan: Plan) -> bool:
     """Return whether a workload's cases have a layout in place of a strategy."""
     is_asked = plan.shard or (plan.tp and definition.has_tensor_parallel_plan)
-    return bool(definition.architecture or (definition.trains and is_asked))
+    return bool(definition.trains and (definition.architecture or is_asked))
 
 
 def default_sequence(model: Architecture, size: str) -> int:

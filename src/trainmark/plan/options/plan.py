@@ -137,6 +137,7 @@ class Plan(validation.TomlTable):
     profile: bool = False
     scratch: FilePath | None = None
     keep_weights: bool = False
+    forward_only: bool = False
     global_batch: Count | None = None
     micro_batch: Count | None = None
     ranks_per_node: Ranks | None = None

@@ -31,7 +31,8 @@ def about_imported(report: Report) -> str:
 def status_of(case: CaseResult) -> str:
     """Return a case's status with its caveats, such as `ok, unverified`."""
     is_marked = case.is_unverified and case.status == Status.OK
-    return ", ".join(filter(None, [case.status, caveats(not is_marked, case.cut_short)]))
+    kind = "inference" if case.inference else ""
+    return ", ".join(filter(None, [case.status, kind, caveats(not is_marked, case.cut_short)]))
 
 
 def verification_of(case: CaseResult) -> str | None:

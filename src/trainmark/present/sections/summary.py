@@ -34,7 +34,7 @@ def _cases_table(cases: Sequence[CaseResult]) -> Table:
         for axis in vars(UNSTATED)
         if axis in ("batch", "precision", "ranks")
         or (
-            axis not in ("size", "largest_batch")
+            axis not in ("size", "largest_batch", "forward_only")
             and any(axes[axis] not in (None, getattr(usual, axis)) for axes in stated)
         )
     ]

@@ -27,7 +27,7 @@ from trainmark.present.sections.metrics import metric_sentence
 
 
 def _remark(pair: CaseComparison) -> str:
-    remarks = []
+    remarks = ["inference"] if pair.inference else []
     if not pair.verified:
         remarks.append("unverified")
     if pair.cut_short:

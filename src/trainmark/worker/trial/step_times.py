@@ -108,7 +108,7 @@ class StepRecorder:
             return None
         bins = [(int(count), total / count) for _, (count, total) in sorted(self._bins.items())]
         longest = max(group[2] for group in self._groups)
-        p50, p99 = (min(_percentile(bins, percent), longest) for percent in (50, 99))
+        p50, p90, p99 = (min(_percentile(bins, percent), longest) for percent in (50, 90, 99))
         # One step of a period may do the work of all, as when a loss is summed over several.
         limit = max(STALL_FACTOR * self._period * p50, p50 + MIN_STALL_SECONDS)
         stalls = [(count, seconds) for count, seconds in bins if seconds > limit]
@@ -123,6 +123,7 @@ class StepRecorder:
             stalls=sum(count for count, _ in stalls),
             stall_seconds=sum(count * (seconds - p50) for count, seconds in stalls),
             timeline=timeline,
+            p90=p90,
         )
 
 
