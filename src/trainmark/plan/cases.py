@@ -59,6 +59,7 @@ class Axes:
     layers: int | None = None  # with --layers
     sweep: bool = False  # a collective's sizes up to `batch`, or matmul's shapes
     params: str = ""  # the values of --param, such as "depth=2,width=64"
+    forward_only: bool = False
 
     def stated(self) -> dict[str, Any]:
         """Return the values by axis, with None for what another program did not state."""
@@ -125,6 +126,10 @@ class Case:
         model = self.definition.architecture.at_size(self.axes.size)
         return replace(model, layers=self.axes.layers or model.layers)
 
+    def __post_init__(self) -> None:
+        if self.definition.is_inference:  # whatever a suite or a log says, it is in no score
+            object.__setattr__(self, "weight", 0.0)
+
     @property
     def processes(self) -> int:
         return self.axes.ranks * self.axes.copies
@@ -146,6 +151,7 @@ class Scoring:
 
     axes: dict[str, Value]
     cases: list[str]
+    inference: list[str] = field(default_factory=list)  # workloads that it leaves out and does not lack
 
 
 def slug(text: str) -> str:

@@ -39,12 +39,14 @@ def _sheet(report: Report) -> Table:
             mfu_of(case),
             *map(case.axes.stated().get, LATER_CSV_AXES),
             case.expectation.verdict if case.expectation else None,
+            case.inference,
             *map(case.axes.stated().get, LAST_CSV_AXES),
         ]
         for case in report.cases
     ]
     header += ["data_wait", "threads", *COMMUNICATION_COLUMNS, *HARDWARE_COLUMNS]
-    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation", *LAST_CSV_AXES]
+    header += ["origin", "verification", "cut_short", "mfu", *LATER_CSV_AXES, "expectation"]
+    header += ["inference", *LAST_CSV_AXES]
     return Table(header, rows)
 
 
