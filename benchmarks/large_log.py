@@ -43,8 +43,33 @@ def caffe():
     return (group.format(n=100 * n) for n in itertools.count())
 
 
+def torchtitan():
+    yield "[titan] 2025-06-04 11:02:37,404 - root - INFO - Building 1-D device mesh with ['dp_shard'], [4]\n"
+    line = (
+        "[rank0]:[titan] 2025-06-04 11:02:49,027 - root - INFO - step: {}  loss:  2.5000  grad_norm: 1.0000  "
+        "memory: 30.89GiB(32.51%)  tps: 250  tflops: 367.39  mfu: 37.15%\n"
+    )
+    for n in itertools.count(1):
+        yield line.format(n)
+
+
+def megatron():
+    line = (
+        " [2025-06-04 11:02:49] iteration {}/99999999 | consumed samples: 512 | elapsed time per iteration "
+        "(ms): 512.0 | learning rate: 1.000000E-04 | global batch size: 512 | lm loss: 2.500000E+00 | loss "
+        "scale: 1.0 | grad norm: 1.000 | number of skipped iterations: 0 | number of nan iterations: 0 |\n"
+    )
+    return (line.format(n) for n in itertools.count(1))
+
+
 # Each has a rate of 1,000.
-LOGS = {"Horovod among NCCL's debug lines": horovod, "dense Caffe": caffe, "dense Sockeye": sockeye}
+LOGS = {
+    "Horovod among NCCL's debug lines": horovod,
+    "dense Caffe": caffe,
+    "dense Sockeye": sockeye,
+    "dense torchtitan": torchtitan,
+    "dense Megatron-LM": megatron,
+}
 
 
 def generate(path, pieces, size):

@@ -9,6 +9,7 @@ import re
 
 import logs
 import pytest
+import recent_logs
 
 from trainmark.analysis.compare.across_runs import compare_runs
 from trainmark.analysis.report import make_report
@@ -26,6 +27,7 @@ TABLE = (
     "workload;rate;batch;ranks;weight;unit\nwlm;1.234,5;8;1;2;words/s\nwlm;12,5;8;2;2;words/s\nvae;3;;;1;\n"
 )
 SEEDS = [log.encode() for log, _ in logs.CLEAN.values()] + [TABLE.encode()]
+SEEDS += [log.encode() for log in recent_logs.CLEAN.values()]
 ODD = [b"0", b"-1", b"nan", b"inf", b"1e999", b"1e-320", b"9" * 400, b"0.0", b"", b"null", b"[]", b"{}", b'"']
 ODD += [b"true", b"NaN", b'"\\ud800"', b"[" * 5000, "٣²".encode(), b"../..", b"\n", b"=1+1", b"1e308"]
 
@@ -58,7 +60,7 @@ def a_hang_ends_the_tests():
 @pytest.mark.parametrize("seed", range(len(SEEDS)))
 def test_a_damaged_log_never_crashes_an_import(tmp_path, seed):
     chance, imported = random.Random(seed), 0
-    for attempt in range(300):
+    for attempt in range(300 if seed <= len(logs.CLEAN) else 100):
         data = SEEDS[seed]
         for _ in range(chance.randrange(1, 6)):
             data = mutate(chance, data)
@@ -80,7 +82,7 @@ def test_a_damaged_log_never_crashes_an_import(tmp_path, seed):
                 COMPARISON.render(compare_runs(run, run), name)
             page_of(report, tmp_path)
             imported += 1
-    assert imported > 30
+    assert imported > attempt / 10
 
 
 def test_long_lines_of_each_patterns_own_start_end(tmp_path):
@@ -91,7 +93,7 @@ def test_long_lines_of_each_patterns_own_start_end(tmp_path):
     for start in sorted(starts):
         parts = [start + fill * 40_000 for fill in ("1", " ", "a", " a=1", "[", "(")] + [start * 10_000]
         with contextlib.suppress(UserError):
-            logs.read(tmp_path, "".join(log for log, _ in logs.CLEAN.values()) + "\n".join(parts))
+            logs.read(tmp_path, b"".join(SEEDS).decode() + "\n".join(parts))
     for fill in ("1", "1,", "1.", " ", "a", "(", '"', "1 ", "a/"):
         with contextlib.suppress(UserError):
             logs.read(tmp_path, f"workload;rate;unit\n{fill * 40_000};{fill * 40_000};{fill * 40_000}\n")

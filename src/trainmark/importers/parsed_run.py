@@ -34,6 +34,8 @@ class ParsedRun:
         self.has_ending = True  # its program prints a last line, so that a log without one is cut short
         self.has_gaps = False
         self.invalid: str | None = None
+        self.no_rate = "it gave no rate"  # the reason, if that is so
+        self.metrics: dict[str, float] = {}
         self.failure: Failure | None = None
         self.remarks: dict[str, None] = {}
 
@@ -81,7 +83,7 @@ class ParsedRun:
         if rate is None:
             return (
                 "failed",
-                f"it was stopped before any rate: {failure.text}" if failure else "it gave no rate",
+                f"it was stopped before any rate: {failure.text}" if failure else self.no_rate,
             )
         return ("ok", None) if is_rate(rate) else ("invalid", f"its rate is {rate:g}")
 
@@ -115,6 +117,9 @@ class ParsedRun:
             reading_count=self.readings.count,
             readings=[(step, value * self.scale) for step, value in self.readings.points()],
             curve=[(step, value if math.isfinite(value) else None) for step, value in self.curve.points()],
+            metrics={
+                name: value for name, value in self.metrics.items() if status == "ok" and math.isfinite(value)
+            },
             remarks=list(self.remarks),
             **self.facts,
         )

@@ -1,5 +1,7 @@
 """Reads the output of an external command with the regular expressions of its suite entry."""
 
+import dataclasses
+import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 from trainmark.importers.lines import Bytes, blocks
 from trainmark.importers.parsed_run import ParsedRun
 from trainmark.importers.rank_tags import joined_by_bare_tags
-from trainmark.importers.series import thinned
+from trainmark.importers.series import Series, thinned
 from trainmark.plan.files.external_command import ExternalCommand
 from trainmark.store.artifacts.observations import Observation, is_rate
 
@@ -40,12 +42,18 @@ class _Reading:
         )
         self.seen: set[str] = set()
         self.forbidden: str | None = None
+        self.metrics = {name: Series() for name in program.metrics}
         last = None
         for text in texts:
             for last in self._numbers(program.rate or program.rate_per_rank, text):
                 run.read(run.readings.count + 1, last)
             for loss in self._numbers(program.loss, text):
                 run.note_loss(run.curve.count + 1, loss)
+            for name, metric in program.metrics.items():
+                for value in self._numbers(metric.pattern, text):
+                    self.metrics[name].add(self.metrics[name].count, value)
+                    if not math.isfinite(value):
+                        run.invalid = run.invalid or f"its {name} is {value}"
             self.seen.update(pattern for pattern in program.sanity if re.search(pattern, text, re.MULTILINE))
             for pattern in program.forbid:
                 if not self.forbidden and (found := re.search(pattern, text, re.MULTILINE)):
@@ -75,8 +83,17 @@ def read_by_patterns(program: ExternalCommand, log: Path) -> tuple[Observation, 
     readings = [_Reading(program, blocks(Bytes(log)))]
     if program.starts_ranks:  # text that looks like MPICH's tags counts as tags if more can then be read
         readings.append(_Reading(program, joined_by_bare_tags(blocks(Bytes(log)))))
-    best = max(readings, key=lambda reading: reading.run.progress + len(reading.seen))
+    best = max(
+        readings,
+        key=lambda reading: (
+            reading.run.progress
+            + len(reading.seen)
+            + sum(values.count for values in reading.metrics.values())
+        ),
+    )
     best.run.invalid = next(
         (reading.forbidden for reading in readings if reading.forbidden), best.run.invalid
     )
-    return thinned(best.run.observation(log.name)), best.seen
+    values = {name: best.metrics[name].summary(metric.take) for name, metric in program.metrics.items()}
+    metrics = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
+    return dataclasses.replace(thinned(best.run.observation(log.name)), metrics=metrics), best.seen

@@ -12,10 +12,17 @@ from trainmark.importers.failure_patterns import Troubles
 from trainmark.importers.lines import blocks
 from trainmark.importers.logs.caffe import Caffe
 from trainmark.importers.logs.headers import Headers
+from trainmark.importers.logs.hf_trainer import HfTrainer
 from trainmark.importers.logs.horovod import Horovod
+from trainmark.importers.logs.megatron import Megatron
 from trainmark.importers.logs.milabench import Milabench, is_skipped, join_copies
+from trainmark.importers.logs.mllog import Mllog
 from trainmark.importers.logs.mxnet import Mxnet
+from trainmark.importers.logs.nccl_tests import NcclTests
+from trainmark.importers.logs.serving import Serving
 from trainmark.importers.logs.tf_cnn import TfCnn
+from trainmark.importers.logs.torchtitan import Torchtitan
+from trainmark.importers.repeats import without_inner_logs, without_repeats
 from trainmark.importers.scanner import MAX_RUNS, Reader, Scan
 from trainmark.importers.sources import Source, sources_in
 from trainmark.importers.tables import rates
@@ -29,11 +36,19 @@ READERS: dict[str, type[Reader]] = {
     "mxnet": Mxnet,
     "caffe": Caffe,
     "milabench": Milabench,
+    "nccl-tests": NcclTests,
+    "torchtitan": Torchtitan,
+    "megatron": Megatron,
+    "hf-trainer": HfTrainer,
+    "mllog": Mllog,
+    "vllm": Serving,
+    "sglang": Serving,
 }
 _TABLE_SUFFIXES = {".csv", ".tsv"}
 _KNOWN = (
-    "The known ones are Horovod's synthetic benchmarks, tf_cnn_benchmarks, Sockeye, MXNet, Caffe, "
-    "milabench, and a CSV with the columns `workload` and `rate`."
+    "The known ones are nccl-tests, torchtitan, Megatron-LM, Hugging Face's Trainer, MLPerf's MLLOG, "
+    "the serving benchmarks of vLLM and SGLang, Horovod's synthetic benchmarks, tf_cnn_benchmarks, Sockeye, "
+    "MXNet, Caffe, milabench, and a CSV with the columns `workload` and `rate`."
 )
 
 
@@ -61,7 +76,7 @@ def _read_source(
             digest.update(piece)
             yield piece
 
-    found = read_log(source, pieces(), READERS, options.facts())
+    found = without_inner_logs(read_log(source, pieces(), READERS, options.facts()))
     if file.content.is_broken:
         if not found:
             raise UserError(f"{file.path} is a compressed file that is damaged or cut short. Copy it again.")
@@ -108,4 +123,4 @@ def read_paths(
             say(f"{path} is in no known format, and is left out.")
     if not found:
         raise UserError("Everything was left out, so there is no result to import. Give other files.")
-    return list(join_copies(found))
+    return list(join_copies(without_repeats(found, say)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from trainmark import __version__
 from trainmark.errors import UserError
+from trainmark.importers.logs.nccl_tests import collective_name
 from trainmark.plan.cases import UNSTATED, Axes, Case, imported_id
 from trainmark.plan.catalog import IMPORTED, Definition
 from trainmark.plan.files.suite import Entry, Suite
@@ -13,13 +14,34 @@ from trainmark.plan.options.import_options import ImportOptions
 from trainmark.plan.options.plan import Plan, Timing
 from trainmark.plan.scorings import scorings
 from trainmark.store import invocations
-from trainmark.store.artifacts.observations import UNNAMED_UNITS, Observation
+from trainmark.store.artifacts.observations import NCCL_TESTS, UNNAMED_UNITS, Observation
 from trainmark.store.claims import claim, filling
 from trainmark.store.folder import RunFolder
 from trainmark.store.records import FORMAT, Manifest, Setup, TrialOutcome
 from trainmark.store.trials import TrialFolder
 
-_STATED = ("batch", "precision", "ranks", "copies", "framework", "strategy", "data", "stack")
+_STATED = (
+    "batch",
+    "precision",
+    "ranks",
+    "copies",
+    "framework",
+    "strategy",
+    "data",
+    "stack",
+    "global_batch",
+    "micro_batch",
+    "sequence",
+    "tp",
+    "pp",
+    "setting",
+)
+
+
+def _agrees(observation: Observation, name: str, value: object) -> bool:
+    if name == "workload" and observation.tool == NCCL_TESTS:
+        value = collective_name(str(value))
+    return str(getattr(observation, name)).lower() == str(value).lower()
 
 
 def supply(
@@ -35,11 +57,7 @@ def supply(
         unstated = UNNAMED_UNITS if name == "unit" else (None,)
         stated = [observation for observation in found if getattr(observation, name) not in unstated]
         conflicting = next(
-            (
-                observation
-                for observation in stated
-                if str(getattr(observation, name)).lower() != str(value).lower()
-            ),
+            (observation for observation in stated if not _agrees(observation, name, value)),
             None,
         )
         if conflicting:
@@ -75,11 +93,20 @@ def _cases(observations: Sequence[Observation]) -> list[tuple[Case, list[Observa
         varied = [axis for axis in rows[0] if len({row[axis] for row in rows}) > 1]
         if not all(rounds[0].workload for rounds in block.values()):
             varied = []  # they may be of different models, so nothing compares them
+        if "setting" in varied or any(axes.tool == NCCL_TESTS for axes, _ in block):
+            varied = []  # other loads and other sizes of message are other work
         for (axes, unit), rounds in block.items():
             case = Case(
                 id=imported_id(workload, axes, unit),
                 workload=workload,
-                definition=Definition(definition=IMPORTED, summary="", unit=unit, batch={}, trains=False),
+                definition=Definition(
+                    definition=IMPORTED,
+                    summary="",
+                    unit=unit,
+                    batch={},
+                    trains=False,
+                    is_inference=rounds[0].is_inference,
+                ),
                 axes=axes,
                 weight=rounds[0].weight,
                 varied={axis: getattr(axes, axis) or "unstated" for axis in varied},

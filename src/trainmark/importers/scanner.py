@@ -1,5 +1,6 @@
 """One pass over a log, which hands each line of interest to the reader that knows it."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -52,6 +53,9 @@ def before(match: Match, max_length: int) -> str:
 class Reader:
     """The base class of log readers. A subclass handles one program's lines in methods marked with `on`."""
 
+    # If there are any, the reader costs nothing until a block has one of these texts.
+    signs: tuple[str, ...] = ()
+
     def __init__(self, scan: "Scan") -> None:
         self.scan = scan
         self.run: ParsedRun | None = None
@@ -101,6 +105,10 @@ class Scan:
         self._counted = max(self._counted, match.start())
         return self._line
 
+    def place_of(self, run: ParsedRun) -> str:
+        """Return a short name for where a run begins. No other run of an import is likely to have it."""
+        return f"from {os.sep.join(self.source.split(os.sep)[-2:])}:{run.line}"
+
     def take_header(self) -> dict[str, Any]:
         """Return the facts that were printed before a run, and clear them."""
         header, self.header, self.has_two_models = self.header, {}, False
@@ -126,11 +134,18 @@ class Scan:
 
         Searching for each rule's literal start is far faster than one combined pattern, or a loop over lines.
         """
-        rules = [rule for reader in self._readers for rule in reader.rules()]
-        handlers = {id(pattern): handler for _, pattern, handler in rules}
-        letters = {letter for start, _, _ in rules for letter in start}
+        every_rule = [rule for reader in self._readers for rule in reader.rules()]
+        handlers = {id(pattern): handler for _, pattern, handler in every_rule}
+        rules = [rule for reader in self._readers if not reader.signs for rule in reader.rules()]
+        waiting = [reader for reader in self._readers if reader.signs]
+        letters = {letter for start, _, _ in every_rule for letter in start}
+        letters.update(letter for reader in waiting for sign in reader.signs for letter in sign)
         for text in blocks:
             absent = {letter for letter in letters if letter not in text}  # far quicker to find than a word
+            for reader in [*waiting]:
+                if any(absent.isdisjoint(sign) and sign in text for sign in reader.signs):
+                    waiting.remove(reader)
+                    rules[:0] = reader.rules()  # where two rules match at one place, the first counts
             present = [pattern for start, pattern, _ in rules if absent.isdisjoint(start) and start in text]
             matches = [match for pattern in present for match in pattern.finditer(text)]
             matches.sort(key=re.Match.start)

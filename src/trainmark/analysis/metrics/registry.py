@@ -3,7 +3,7 @@
 import functools
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,9 +13,10 @@ from trainmark.analysis.metrics.peaks import Peaks
 from trainmark.analysis.stats import Estimate
 from trainmark.errors import UserError, suggest
 from trainmark.plan.cases import Case
+from trainmark.plan.files.command_metrics import CommandMetric
 from trainmark.plan.files.references import RATE_NAME, metric_name
 from trainmark.plan.options.plan import Plan
-from trainmark.store.records import Trial
+from trainmark.store.records import Manifest, Trial
 from trainmark.worker.protocol import Checkpoint
 
 Direction = Literal["higher", "lower"]
@@ -36,6 +37,11 @@ class MetricSource:
         return checkpoints.trial_figures(self.case, self.trial)
 
 
+def own_metrics(case: Case) -> Mapping[str, CommandMetric]:
+    """Return the metrics that the suite defines for a case's command."""
+    return case.definition.program.metrics if case.definition.program else {}
+
+
 @dataclass(frozen=True)
 class Metric:
     """One figure of a trial, and which way is better."""
@@ -51,9 +57,13 @@ class Metric:
     differs_on_cpu: bool = False  # on a CPU it measures something else than on an accelerator
     improved: str = "better"  # the verdicts for a clear change
     regressed: str = "worse"
+    in_logs: bool = False  # another program's output can have it
+    counts_items: bool = True  # it depends on what the rate counts, so both cases must count the same
 
     def unit_for(self, case: Case, plan: Plan) -> str:
         """Return the unit, or an empty string if the plan lacks a setting that it names."""
+        if own := own_metrics(case).get(self.name):
+            return own.unit
         try:
             return self.unit.format(items=case.definition.unit, plan=plan)
         except TypeError:
@@ -131,6 +141,13 @@ def _checkpoint_metric(name: str, unit: str, better: Direction, needs: str) -> M
     return Metric(name, unit, better, read, f"the checkpoint probe{needs}", has_section=True)
 
 
+def _log_metric(name: str, unit: str, better: Direction, needs: str, has_section: bool = False) -> Metric:
+    """Return a metric that only another program's output has."""
+    return Metric(name, unit, better, lambda _: None, needs, has_section, in_logs=True, counts_items=False)
+
+
+_NEEDS_SERVING = "the result of a serving benchmark that states it"
+_NEEDS_NCCL = "a log of nccl-tests"
 _NEEDS_ASYNC = ", with a PyTorch and enough memory for an asynchronous save"
 _NEEDS_TARGET = "a run with --target-accuracy in which every seed reaches the target"
 
@@ -162,6 +179,7 @@ _TABLE = (
         "higher",
         _mfu,
         needs="an accelerator whose peak is in the table of cards or in the site file, and is not exceeded",
+        in_logs=True,
         has_section=True,
     ),
     Metric(
@@ -218,38 +236,85 @@ _TABLE = (
     _checkpoint_metric("stall_seconds", "s", "lower", ""),
     _checkpoint_metric("async_stall_seconds", "s", "lower", _NEEDS_ASYNC),
     _checkpoint_metric("async_save_seconds", "s", "lower", _NEEDS_ASYNC),
+    _log_metric("rate_per_rank", "{items}/s", "higher", "a log of torchtitan"),
+    _log_metric("sample_rate", "samples/s", "higher", "a log of Megatron-LM, or MLPerf's with a throughput"),
+    _log_metric("token_rate", "tokens/s", "higher", "a log of Megatron-LM or a Trainer that counts tokens"),
+    _log_metric("reserved_memory_bytes", "bytes", "lower", "a log of torchtitan"),
+    _log_metric("time_to_train_seconds", "s", "lower", "a log of MLPerf Training"),
+    *(
+        _log_metric(f"{latency}_seconds_{statistic}", "s", "lower", _NEEDS_SERVING)
+        for latency in ("ttft", "tpot")
+        for statistic in ("mean", "p50", "p99")
+    ),
+    _log_metric("request_rate", "requests/s", "higher", _NEEDS_SERVING),
+    _log_metric("goodput", "requests/s", "higher", "the result of vLLM's benchmark with --goodput"),
+    _log_metric("out_of_place_rate", "GB/s", "higher", _NEEDS_NCCL, has_section=True),
+    _log_metric("in_place_rate", "GB/s", "higher", _NEEDS_NCCL, has_section=True),
+    _log_metric("call_seconds", "s", "lower", _NEEDS_NCCL, has_section=True),
 )
 METRICS = {metric.name: metric for metric in _TABLE}
 
 
-def unknown_metric_message(name: str) -> str:
-    hint = suggest(name[:80], METRICS)
-    choices = "" if "Choose from" in hint else f" Choose from: {', '.join(METRICS)}."
+def named_metric(name: str, better: Direction) -> Metric:
+    """Return the metric of a stored name and direction, whether it is in the table or a suite defined it."""
+    if (metric := METRICS.get(name)) and metric.better == better:
+        return metric
+    return _log_metric(name, "", better, "a command whose entry in the suite defines it")
+
+
+def unknown_metric_message(name: str, own: Iterable[str] = ()) -> str:
+    known = list(dict.fromkeys([*own, *METRICS]))
+    hint = suggest(name[:80], known)
+    choices = "" if "Choose from" in hint else f" Choose from: {', '.join(known)}."
     return f"unknown metric '{name:.80}'.{hint}{choices}"
 
 
-def find_metric(name: str, place: str = "--metric") -> Metric:
-    """Return the metric that a user named at this place, or raise UserError."""
-    if metric := METRICS.get(metric_name(name)):
-        return metric
-    raise UserError(f"{place}: {unknown_metric_message(name)}")
+def find_metric(name: str, place: str = "--metric", manifests: Iterable[Manifest] = ()) -> Metric:
+    """Return the metric that a user named at this place, or raise UserError.
+
+    It is one of the table, or one that the suite of one of these runs defines.
+    """
+    if (wanted := metric_name(name)) == RATE.name:
+        return RATE
+    own: dict[str, set[Direction]] = {}
+    for manifest in manifests:
+        for case in manifest.setup.cases if manifest.setup else ():
+            for own_name, metric in own_metrics(case).items():
+                own.setdefault(own_name, set()).add(metric.better)
+    directions = own.get(wanted) or ({METRICS[wanted].better} if wanted in METRICS else set())
+    if not directions:
+        raise UserError(f"{place}: {unknown_metric_message(name, own)}")
+    if len(directions) > 1:
+        raise UserError(
+            f"{place}: a higher {wanted} is better for one command and worse for another. "
+            "Give the two metrics different names, or leave out the runs of one."
+        )
+    return named_metric(wanted, directions.pop())
 
 
 def read_trial(source: MetricSource) -> dict[str, float]:
-    """Return every metric that the trial has. Another program's trial has only a rate."""
+    """Return every metric that the trial has. Another program's trial has those that its output gave."""
+    if observation := source.trial.observation:
+        return {RATE.name: source.rate, **observation.metrics}
     metrics = METRICS.values() if source.trial.measurements else [RATE]
     values = {metric.name: metric.read(source) for metric in metrics}
     return {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
 
 
-def summarise(case: Case, plan: Plan, rounds: Sequence[Mapping[str, float]]) -> dict[str, MetricEstimate]:
-    """Estimate each metric that every round has. A median over only some rounds could flatter the case."""
-    return {
-        name: MetricEstimate(
-            **vars(stats.median([values[name] for values in rounds])),
-            unit=metric.unit_for(case, plan),
-            better=metric.better,
-        )
-        for name, metric in METRICS.items()
-        if rounds and all(name in values for values in rounds)
-    }
+def summarise(
+    case: Case, plan: Plan, rounds: Sequence[Mapping[str, float]], trials: Sequence[Trial] = ()
+) -> dict[str, MetricEstimate]:
+    """Estimate each metric that every round has. A median over only some rounds could flatter the case.
+
+    `trials` are needed where a log adds to a unit. A metric is left out if its rounds differ in that.
+    """
+    own = {name: named_metric(name, metric.better) for name, metric in own_metrics(case).items()}
+    logged = [trial.observation.metric_units for trial in trials if trial.observation]
+    found = {}
+    for name, metric in {**METRICS, **own}.items():
+        if rounds and all(name in values for values in rounds):
+            unit = metric.unit_for(case, plan)
+            if len(units := {stated.get(name, unit) for stated in logged if name not in own} or {unit}) == 1:
+                estimate = stats.median([values[name] for values in rounds])
+                found[name] = MetricEstimate(**vars(estimate), unit=units.pop(), better=metric.better)
+    return found

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trainmark.analysis import packages
-from trainmark.analysis.metrics.registry import METRICS, RATE, Direction, Metric
+from trainmark.analysis.metrics.registry import RATE, Direction, Metric, named_metric
 from trainmark.analysis.overview import make_overview
 from trainmark.analysis.regression.changepoints import MIN_EARLIER_RUNS, find_alarms, find_steps
 from trainmark.analysis.regression.references import Observed, readings
@@ -94,7 +94,7 @@ class History:
         return [
             series
             for series in self.in_latest_run
-            if series.points[-1].alarm == METRICS[self.metric].regressed
+            if series.points[-1].alarm == named_metric(self.metric, self.better).regressed
             or (series.points[-1].fault is not None and any(point.value for point in series.points))
         ]
 
@@ -211,10 +211,10 @@ def sample_run(run: Run, report: Report, metric: Metric = RATE) -> RunSamples:
             ).append(reading)
     by_stack, samples = _features(run, setup, report), []
     for (case, device, unit, verified), case_readings in grouped.items():
-        values = [reading.value for reading in case_readings if reading.value]
+        values = [reading.value for reading in case_readings if reading.value and reading.value > 0]
         value, fault = (statistics.median(values), None) if values else (None, case_readings[0].fault)
         if not (value or fault):  # steps and alarms are ratios, which a zero does not have
-            fault = f"its {metric.name} is zero"
+            fault = f"its {metric.name} is {'negative' if case_readings[0].value else 'zero'}"
         name = f"{case} at {setup.size}" if case == SCORE and setup.size else case
         key = (name, device, f"{report.suite.name} {report.suite.version}", unit, verified)
         features = by_stack.get(stack_of.get(case, ""), by_stack[""])

@@ -10,9 +10,10 @@ from pydantic import model_validator
 from trainmark.analysis.metrics.registry import (
     METRICS,
     RATE,
+    Direction,
     Metric,
     MetricEstimate,
-    find_metric,
+    named_metric,
     unknown_metric_message,
 )
 from trainmark.analysis.report import Report, make_report
@@ -88,9 +89,19 @@ class _FileOfKnownMetrics(ReferenceFile):
     @model_validator(mode="after")
     def _metrics_are_known(self) -> "_FileOfKnownMetrics":
         for index, entry in enumerate(self.reference):
-            if entry.metric not in METRICS:
-                raise KeyNameError(("reference", index, "metric"), unknown_metric_message(entry.metric))
+            if entry.metric not in METRICS and not entry.better:
+                hint = 'For a metric that a suite defines, add better = "higher" or "lower".'
+                message = f"{unknown_metric_message(entry.metric)} {hint}"
+                raise KeyNameError(("reference", index, "metric"), message)
+            if entry.metric == RATE.name and entry.better not in (None, RATE.better):
+                raise KeyNameError(
+                    ("reference", index, "better"), "a higher rate is better. Remove this key."
+                )
         return self
+
+
+def _metric_of(reference: Reference) -> Metric:
+    return named_metric(reference.metric, reference.better or METRICS[reference.metric].better)
 
 
 def load_checked_references(path: Path) -> list[Reference]:
@@ -131,8 +142,14 @@ def readings(run: Run, report: Report, metric: Metric = RATE) -> Iterator[Observ
             aliases += (case.workload.lower(),)  # any other case is other work than the name promises
         estimate = case.metrics.get(metric.name)
         value, fault = (estimate.value, None) if estimate else (None, case.why_lacking(metric))
+        if estimate and estimate.better != metric.better:
+            estimate, value, fault = (
+                None,
+                None,
+                f"a {estimate.better} {metric.name} is better for it, not a {metric.better} one",
+            )
         case_device = (case.axes.device_model or "unknown") if is_imported else model(case.axes.host)
-        unit = metric.unit_for(planned_case, run.manifest.plan)
+        unit = estimate.unit if estimate else metric.unit_for(planned_case, run.manifest.plan)
         yield Observed(
             case_device,
             key,
@@ -240,13 +257,11 @@ def _unmatched(reference: Reference, reason: str) -> Outcome:
 class _RunCheck:
     """The readings of one run, and which of them a reference has been applied to."""
 
-    def __init__(self, run: Run, job: str | None, metrics: Collection[str]) -> None:
+    def __init__(self, run: Run, job: str | None, metrics: Collection[tuple[str, Direction]]) -> None:
         self.report, self.job, self.checked = make_report(run), job, set[Observed]()
         self._found = {
-            name: list(readings(run, self.report, find_metric(name, "A reference")))
-            if self.report.cases
-            else []
-            for name in metrics
+            metric: list(readings(run, self.report, named_metric(*metric))) if self.report.cases else []
+            for metric in metrics
         }
 
     def _in_job(self, outcomes: Iterable[Outcome]) -> list[Outcome]:
@@ -254,15 +269,17 @@ class _RunCheck:
 
     def apply(self, reference: Reference) -> list[Outcome] | str:
         """Return the outcomes of a reference, or why it matches nothing. Another device's has none."""
-        device = plain_name(reference.device)
+        device, metric = plain_name(reference.device), _metric_of(reference)
         of_device = [
-            reading for reading in self._found[reference.metric] if plain_name(reading.device) == device
+            reading
+            for reading in self._found[metric.name, metric.better]
+            if plain_name(reading.device) == device
         ]
         matched = _matches(reference, of_device, self.report) if of_device else []
         if isinstance(matched, str):
             return matched
         self.checked.update(matched)
-        return self._in_job(_judge(reading, reference, METRICS[reference.metric]) for reading in matched)
+        return self._in_job(_judge(reading, reference, metric) for reading in matched)
 
     def without_reference(self) -> list[Outcome]:
         """Return an outcome for each rate that no reference was applied to."""
@@ -279,7 +296,7 @@ class _RunCheck:
                 cut_short=reading.cut_short,
                 metric=reading.metric,
             )
-            for reading in self._found[RATE.name]
+            for reading in self._found[RATE.name, RATE.better]
             if reading not in self.checked and reading.aliases
         )
 
@@ -302,7 +319,7 @@ def check(run: Run, references: Sequence[Reference]) -> Verdict:
 
 def check_jobs(path: str, runs: Mapping[str | None, Run], references: Sequence[Reference]) -> Verdict:
     """Check runs, by the names of their jobs, as one. An entry must match in some job, not in every job."""
-    metrics = dict.fromkeys([RATE.name, *(reference.metric for reference in references)])
+    metrics = dict.fromkeys((metric.name, metric.better) for metric in (RATE, *map(_metric_of, references)))
     jobs = [_RunCheck(run, job, metrics) for job, run in runs.items()]
     outcomes = []
     for reference in references:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from trainmark.analysis.metrics.registry import RATE, Direction, Metric
+from trainmark.analysis.metrics.registry import METRICS, RATE, Direction, Metric
 from trainmark.analysis.regression.references import readings, suite_label
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.stats import prediction_reach
@@ -55,11 +55,15 @@ def _values(
         for reading in readings(run, report, metric):
             size = report.size if reading.case == SCORE else None
             suite = None if reading.case == DEVICES else suite_label(report)
-            if reading.value and not (reading.case == DEVICES and report.device == "cpu"):
+            if (
+                reading.value
+                and reading.value > 0
+                and not (reading.case == DEVICES and report.device == "cpu")
+            ):
                 subject = _Subject(reading.device, reading.case, reading.unit, size, suite)
                 by_host.setdefault(subject, []).append(reading.value)
             elif reading.metric:
-                why = reading.fault or f"its {metric.name} is zero"
+                why = reading.fault or f"its {metric.name} is {'negative' if reading.value else 'zero'}"
                 lacking[f"{reading.case} in {run.path} is left out: {why}."] = None
         for subject, host_values in by_host.items():
             values.setdefault(subject, []).append(statistics.median(host_values))
@@ -104,7 +108,10 @@ def _reference(
     else:
         lower, upper = round(1 / (1 + gain) - 1, 3) if is_two_sided else None, worse
     value = float(f"{statistics.median(values):.5g}")
-    return Reference(**subject._asdict(), metric=metric.name, value=value, lower=lower, upper=upper)
+    better = None if metric is METRICS.get(metric.name) else metric.better
+    return Reference(
+        **subject._asdict(), metric=metric.name, better=better, value=value, lower=lower, upper=upper
+    )
 
 
 def make_references(

@@ -1,9 +1,10 @@
 """The `history` command."""
 
+import contextlib
 import datetime
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,12 +14,21 @@ from trainmark.cli.output import NOT_OK, Format, Output, deliver
 from trainmark.errors import UserError
 
 if TYPE_CHECKING:
+    from trainmark.analysis.metrics.registry import Direction
     from trainmark.analysis.regression.history import History, RunSamples
+    from trainmark.store.folder import RunFolder
+    from trainmark.store.records import Manifest
 
 
-def _sample(metric_name: str, path: Path) -> "RunSamples | str":
+def _manifests(runs: Sequence["RunFolder"]) -> Iterator["Manifest"]:
+    for run in runs:
+        with contextlib.suppress(UserError):  # such a run is reported when it is sampled
+            yield run.manifest()
+
+
+def _sample(metric_name: str, better: "Direction", path: Path) -> "RunSamples | str":
     """Return what a history needs of a run, or the reason that it cannot be read."""
-    from trainmark.analysis.metrics.registry import METRICS, RATE
+    from trainmark.analysis.metrics.registry import RATE, named_metric
     from trainmark.analysis.overview import make_overview
     from trainmark.analysis.regression.history import sample_run
     from trainmark.store.folder import RunFolder
@@ -29,7 +39,8 @@ def _sample(metric_name: str, path: Path) -> "RunSamples | str":
         run = skim(folder) if metric_name == RATE.name else folder.read()
     except UserError as error:
         return str(error)
-    return sample_run(run, make_overview(run, METRICS[metric_name]), METRICS[metric_name])
+    metric = named_metric(metric_name, better)
+    return sample_run(run, make_overview(run, metric), metric)
 
 
 def history(
@@ -54,12 +65,15 @@ def history(
     from trainmark.store.folder import find_runs
     from trainmark.store.many_runs import read_each
 
-    metric, paths = find_metric(metric_name), [run.path for run in find_runs(folder)]
+    runs = list(find_runs(folder))
+    metric, paths = find_metric(metric_name, manifests=_manifests(runs)), [run.path for run in runs]
     skipped: list[str] = []
     lost: list[tuple[float, str]] = []  # the time of each run that has no results, and why
 
     def readable() -> Iterator["RunSamples"]:
-        for path, found in zip(paths, read_each(functools.partial(_sample, metric.name), paths), strict=True):
+        for path, found in zip(
+            paths, read_each(functools.partial(_sample, metric.name, metric.better), paths), strict=True
+        ):
             if isinstance(found, str):
                 skipped.append(found)
                 lost.append((path.stat().st_mtime, found))

@@ -12,7 +12,8 @@ from trainmark.cli.results.report import render_report, save_page
 
 _OPTIONS = {
     "workload": Annotated[
-        str | None, typer.Option("--workload", "--model", metavar="NAME", help="The model that was trained.")
+        str | None,
+        typer.Option("--workload", "--model", metavar="NAME", help="The model, or nccl-tests' collective."),
     ],
     "batch": value_option("N", "The batch of each rank."),
     "ranks": value_option("N", "The devices or workers that trained together."),
@@ -38,8 +39,9 @@ def import_logs(
 ) -> None:
     """Create a run from other tools' results, marked as unverified.
 
-    It reads Horovod's synthetic benchmarks, tf_cnn_benchmarks, Sockeye, MXNet, Caffe, milabench, and a CSV of
-    workloads and rates. The options supply only what a log does not say.
+    It reads nccl-tests, torchtitan, Megatron-LM, Hugging Face's Trainer, MLPerf's MLLOG, the serving
+    benchmarks of vLLM and SGLang, Horovod's synthetic benchmarks, tf_cnn_benchmarks, Sockeye, MXNet, Caffe,
+    milabench, and a CSV of workloads and rates. The options supply only what a log does not say.
     """
     from trainmark.analysis.report import make_report
     from trainmark.importers.registry import read_paths

@@ -23,7 +23,7 @@ def reference(
     ] = False,
 ) -> None:
     """Write a reference file from good runs."""
-    from trainmark.analysis.metrics.registry import RATE, find_metric
+    from trainmark.analysis.metrics.registry import RATE, find_metric, own_metrics
     from trainmark.analysis.regression.tolerances import MIN_RUNS_FOR_A_SPREAD, make_references
     from trainmark.plan.files.references import as_toml
     from trainmark.store.group import read_group
@@ -31,12 +31,14 @@ def reference(
     from trainmark.worker.status import Origin
 
     names = [name for value in metric_names or [RATE.name] for name in value.split(",")]
-    metrics = list(dict.fromkeys(map(find_metric, names)))
     distinct = dict.fromkeys(path.resolve() for path in runs)
     good_runs = []
     for path in distinct:
         group = read_group(path)
         good_runs += [read_run(path / job) for job in group.runs] if group else [read_run(path)]
+    manifests = [run.manifest for run in good_runs]
+    named = (find_metric(name, manifests=manifests) for name in names)
+    metrics = list({metric.name: metric for metric in named}.values())
     for run in good_runs:
         planned = run.manifest.setup.cases if run.manifest.setup else []
         trials = (
@@ -47,7 +49,8 @@ def reference(
                 f"{run.path} has a log that is cut short, so its rate covers only part of the training.",
                 file=sys.stderr,
             )
-    cases = (case for run in good_runs if run.manifest.setup for case in run.manifest.setup.cases)
+    cases = (case for manifest in manifests if manifest.setup for case in manifest.setup.cases)
+    external = [case for case in cases if case.origin != Origin.MEASURED]
     notes: list[str] = []
     references = make_references(good_runs, metrics, notes, two_sided)
     if len(distinct) < MIN_RUNS_FOR_A_SPREAD:
@@ -57,5 +60,9 @@ def reference(
         )
     for note in notes:
         print(note, file=sys.stderr)
-    is_verified = RATE not in metrics or all(case.origin == Origin.MEASURED for case in cases)
+    is_verified = not any(
+        metric is RATE or metric.in_logs or any(metric.name in own_metrics(case) for case in external)
+        for metric in metrics
+        if external
+    )
     deliver(as_toml(references, len(distinct), is_verified, notes), output)

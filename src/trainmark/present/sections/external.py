@@ -7,7 +7,7 @@ from trainmark.analysis.results import CaseResult
 from trainmark.present.document import Table, caveats, count, number
 from trainmark.present.html import charts
 from trainmark.present.sections.section import Section
-from trainmark.store.artifacts.observations import Observation
+from trainmark.store.artifacts.observations import NCCL_TESTS, Observation
 from trainmark.worker.status import Status
 
 
@@ -42,7 +42,7 @@ def verification_of(case: CaseResult) -> str | None:
 def _basis(observation: Observation) -> str:
     if observation.rate is None:
         return observation.status
-    basis = (
+    basis = observation.basis or (
         "as stated"
         if observation.rate_is_stated
         else f"{observation.method} of {count(observation.reading_count, 'reading')}"
@@ -62,7 +62,22 @@ def observations_table(cases: Sequence[CaseResult]) -> Table:
     return Table(["case", ">rate", "which is", "from"], rows)
 
 
+def _placements_table(cases: Sequence[CaseResult]) -> Table:
+    """List both of the bus bandwidths that nccl-tests gives for each size."""
+    rows = [
+        [
+            case.id,
+            *(number(case.metrics[name].value) for name in ("out_of_place_rate", "in_place_rate")),
+            number(1e6 * case.metrics["call_seconds"].value) if "call_seconds" in case.metrics else "-",
+        ]
+        for case in cases
+        if case.rate and case.observations and case.observations[0].tool == NCCL_TESTS
+    ]
+    return Table(["case", ">out of place, GB/s", ">in place, GB/s", ">a call, µs"], rows)
+
+
 SECTIONS = (
+    Section("Bus bandwidths of nccl-tests", lambda report: [_placements_table(report.cases)]),
     Section(
         "What the logs say", lambda report: [observations_table(report.cases)] if report.is_imported else []
     ),

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from trainmark.worker.status import Status
 
 UNNAMED_UNITS = ("items", "samples")
+NCCL_TESTS = "nccl-tests"
+RUNS = "runs"  # the unit of a log that has a time to train and no throughput
 SAME_TOTAL = 0.002  # the workers of one job state totals that lie this close
 # How a format's readings make one rate.
 METHODS: dict[str, Callable[[Sequence[float]], float]] = {
@@ -57,6 +59,17 @@ class Observation:
     copy_rates: list[float] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     copy_sources: list[str] = field(default_factory=list)  # the file of each copy
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    sequence: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    setting: str | None = None  # what else makes it other work, such as the load on a server
+    is_inference: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)  # beside the rate
+    metric_units: dict[str, str] = field(default_factory=dict)  # where the log adds to a metric's own unit
+    basis: str | None = None  # how the rate was made, if not simply as stated or from the readings
+    fingerprint: str | None = None  # "text" or "json", then figures that both forms of one run share
 
 
 def is_rate(value: float) -> bool:
@@ -77,6 +90,11 @@ def joined(copies: Sequence[Observation]) -> Observation:
         failed or copies[0],
         rate=statistics.fmean(rates) if rates else None,
         reported_rate=None,
+        metrics={
+            name: statistics.fmean(copy.metrics[name] for copy in copies)
+            for name in copies[0].metrics
+            if all(name in copy.metrics for copy in copies)
+        },
         copies=len(copies),
         copy_rates=rates,
         copy_sources=[copy.source for copy in copies],
