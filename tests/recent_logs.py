@@ -126,10 +126,11 @@ def mllog(start=1_700_000_000, seconds=600, status="success", rates=(10, 20, 60)
         (60, "eval_accuracy", 0.7, {}),
         *[(seconds, "run_stop", None, {"status": status})] * bool(status),
     ]
-    return "".join(
-        f":::MLLOG {json.dumps(dict(time_ms=1000 * (start + at), key=key, value=value, metadata=more))}\n"
+    tables = (
+        {"time_ms": 1000 * (start + at), "key": key, "value": value, "metadata": more}
         for at, key, value, more in events
     )
+    return "".join(f":::MLLOG {json.dumps(table)}\n" for table in tables)
 
 
 def _table(rows):

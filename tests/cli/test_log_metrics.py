@@ -129,8 +129,8 @@ def test_a_mistake_in_a_metric_is_explained(tmp_path, old, new, message):
     ids=lambda value: value.split("'")[1] if str(value).startswith(("format", "rate =")) else "",
 )
 def test_the_outputs_of_a_commands_ranks_make_one_result(tmp_path, keys, outputs, answer):
-    suite = save(tmp_path, f"[workloads.program]\ncommand = 'true'\n{keys}\n", "suite.toml")
-    [case] = plan_setup(suite=str(suite), ranks=[len(outputs)], device="cpu").cases
+    suite = save(tmp_path, f"[workloads.vae]\n[workloads.program]\ncommand = 'true'\n{keys}\n", "suite.toml")
+    _, case = plan_setup(suite=str(suite), ranks=[len(outputs)], device="cpu").cases
     found = judge_output(case, "cuda", [save(tmp_path, text, f"{n}.log") for n, text in enumerate(outputs)])
     assert answer in found.reason if isinstance(answer, str) else found.rate == pytest.approx(answer)
 

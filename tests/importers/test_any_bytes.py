@@ -57,7 +57,13 @@ def a_hang_ends_the_tests():
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("seed", range(len(SEEDS)))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[pytest.mark.thorough] * (seed > len(logs.CLEAN)))
+        for seed in range(len(SEEDS))
+    ],
+)
 def test_a_damaged_log_never_crashes_an_import(tmp_path, seed):
     chance, imported = random.Random(seed), 0
     for attempt in range(300 if seed <= len(logs.CLEAN) else 100):

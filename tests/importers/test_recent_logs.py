@@ -343,6 +343,7 @@ def test_a_faulty_run_has_no_figures(tmp_path, reason):
     "text",
     [
         "***** Running training *****\n{'loss': 2.5, 'step': 3}\n",
+        "Building 1-D device mesh with ['dp'], [4]\n",
         '{"backend": "nccl", "request_rate": 3, "date": "today"}\n',
         ':::MLLOG {"key": "loadgen_version", "value": "4.1", "time_ms": 0.5}\n',
     ],

@@ -143,11 +143,7 @@ def readings(run: Run, report: Report, metric: Metric = RATE) -> Iterator[Observ
         estimate = case.metrics.get(metric.name)
         value, fault = (estimate.value, None) if estimate else (None, case.why_lacking(metric))
         if estimate and estimate.better != metric.better:
-            estimate, value, fault = (
-                None,
-                None,
-                f"a {estimate.better} {metric.name} is better for it, not a {metric.better} one",
-            )
+            value, fault = None, f"its {metric.name} is better when {estimate.better}, not {metric.better}"
         case_device = (case.axes.device_model or "unknown") if is_imported else model(case.axes.host)
         unit = estimate.unit if estimate else metric.unit_for(planned_case, run.manifest.plan)
         yield Observed(

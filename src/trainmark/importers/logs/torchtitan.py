@@ -117,6 +117,11 @@ class Torchtitan(Reader):
         if self.run:
             self.run.finish()
 
+    def close(self) -> None:
+        if self.run and not (self.run.has_begun or "device_model" in self.run.facts):
+            self.run = None  # other trainers describe their device mesh in the same words
+        super().close()
+
     def complete(self, run: ParsedRun) -> None:
         ranks = run.facts.get("ranks") or self.scan.supplied.get("ranks")
         run.scale = ranks or 1
