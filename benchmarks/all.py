@@ -24,6 +24,7 @@ NAMES = [
     "many_runs",
     "many_agents",
     "large_log",
+    "log_formats",
     "selftest",
 ]
 

@@ -27,7 +27,7 @@ UNUSUAL = Axes(
 
 def test_the_typed_records_match_the_table():
     defaults = vars(Axes("", 0, ""))
-    for name in ("largest_batch", "tool", "device_model"):  # a part of `batch`, and two of imported logs
+    for name in ("largest_batch", "tool", "device_model", "setting"):  # of `batch`, and of imported logs
         del defaults[name]
     assert defaults == {axis.name: axis.default for axis in TABLE}
 

@@ -152,7 +152,8 @@ class CaseResult:
             return f"{self.status}: {self.reason}"
         if metric.name == "mfu" and self.efficiency and self.efficiency.mfu_reason:
             return f"it has no mfu: {self.efficiency.mfu_reason}"
-        needs = "a case that trainmark measured itself" if self.is_unverified else metric.needs
+        is_only_ours = self.is_unverified and (not metric.in_logs or metric.name == "mfu")
+        needs = "a case that trainmark measured itself" if is_only_ours else metric.needs
         return f"it has no {metric.name}, which needs {needs}"
 
 
@@ -302,6 +303,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan, peak
         inference=case.definition.is_inference,
         layout=layouts.summarise(case, trials, rates),
         xids=xids.summarise(device, trials),
-        metrics=registry.summarise(case, plan, [result.metrics for result in rounds if result.metrics]),
+        metrics=registry.summarise(
+            case, plan, [result.metrics for result in rounds if result.metrics], trials
+        ),
         **fields,
     )

@@ -55,6 +55,7 @@ class Axes:
     recompute: str = ""
     layers: int | None = None  # with --layers
     sweep: bool = False  # a collective's sizes up to `batch`, or matmul's shapes
+    setting: str | None = None  # of an imported log: what else makes it other work, such as a server's load
 
     def stated(self) -> dict[str, Any]:
         """Return the values by axis, with None for what another program did not state."""
@@ -195,6 +196,7 @@ def imported_id(workload: str, axes: Axes, unit: str) -> str:
         axes.batch and f"b{axes.batch}",
         axes.precision,
         axes.ranks and f"r{axes.ranks}",
+        axes.setting,
     ]
     parts = (re.sub(r"[^a-z0-9]+", "_", str(word).lower()).strip("_")[:40] for word in words if word)
     digest = hashlib.sha256(json.dumps([workload, unit, stated], sort_keys=True).encode()).hexdigest()

@@ -97,6 +97,7 @@ def _command(entry: Entry) -> Definition:
         trains=False,
         digest=program_digest(entry.program),
         program=entry.program,
+        is_inference=entry.is_inference,
     )
 
 

@@ -157,13 +157,15 @@ def _values(
     before: CaseResult, after: CaseResult, metric: Metric, units: Collection[str]
 ) -> SharedRates | str:
     """Return both cases' values of the metric, or the reason they are not comparable."""
-    if reason := _why_unlike(before, after, units):
+    if metric.counts_items and (reason := _why_unlike(before, after, units)):
         return reason
-    if before.origin == after.origin == Origin.IMPORTED:
+    if metric is RATE and before.origin == after.origin == Origin.IMPORTED:
         return shared_rates(before.observations, after.observations) or "the logs have no step in common"
     first_unit, second_unit = (case.metrics[metric.name].unit for case in (before, after))
     if metric is not RATE and first_unit != second_unit:
         return f"the first is in {first_unit} and the second in {second_unit}"
+    if any(case.metrics[metric.name].better != metric.better for case in (before, after)):
+        return f"a {metric.better} {metric.name} is not better in both"
     if metric.differs_on_cpu and ("cpu" in before.devices) != ("cpu" in after.devices):
         return f"only one ran on a CPU, where {metric.name} measures something else"
     values = SharedRates(before.values_of(metric), after.values_of(metric))

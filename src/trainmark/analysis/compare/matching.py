@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from trainmark.analysis.results import CaseResult
 from trainmark.errors import UserError
 from trainmark.plan.cases import UNSTATED, Axes
+from trainmark.store.artifacts.observations import NCCL_TESTS
 from trainmark.store.records import Run, Setup
 from trainmark.worker.status import Origin
 
@@ -89,19 +90,36 @@ def _keys(left: Sequence[CaseResult], right: Sequence[CaseResult]) -> list[dict[
     return keyed
 
 
+def _is_same_work(first: CaseResult, second: CaseResult) -> bool:
+    """Return False for a log and a case at another load on a server, or with another size of message."""
+    cases = (first, second)
+    if all(case.origin != Origin.IMPORTED for case in cases) or not (first.rate and second.rate):
+        return True
+    logged = [case.observations[0] if case.observations else case.axes for case in cases]
+    if logged[0].setting != logged[1].setting:
+        return False
+    if any(facts.tool == NCCL_TESTS for facts in logged):
+        return logged[0].batch == logged[1].batch and not any(
+            case.sweep and case.sweep.stopped_by for case in cases
+        )
+    return True
+
+
 def match_cases(
     baseline: Sequence[CaseResult], other: Sequence[CaseResult]
 ) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
     """Yield pairs of matching cases, with None for a case that one run lacks.
 
     Cases match by their axes, ignoring the number of copies and what the planner chose of a layout. A
-    workload with just one case in each run always matches.
+    workload with just one case in each run matches, unless a log shows that they are other work.
     """
     for workload in dict.fromkeys(case.workload for case in (*baseline, *other)):
         left, right = _keys(
             *([case for case in cases if case.workload == workload] for cases in (baseline, other))
         )
         if len(left) == len(right) == 1:
-            yield left.popitem()[1], right.popitem()[1]
+            right = {next(iter(left)): right.popitem()[1]}
         for axes in {**left, **right}:
-            yield left.get(axes), right.get(axes)
+            first, second = left.get(axes), right.get(axes)
+            is_other_work = first and second and not _is_same_work(first, second)
+            yield from [(first, None), (None, second)] if is_other_work else [(first, second)]

@@ -8,7 +8,7 @@ from typing import Any
 from trainmark.analysis import stats
 from trainmark.analysis.external import shared_rates
 from trainmark.analysis.metrics.layouts import other_differences
-from trainmark.analysis.metrics.registry import METRICS, RATE, Direction, Metric
+from trainmark.analysis.metrics.registry import RATE, Direction, Metric, named_metric
 from trainmark.analysis.parity import Parity, verdict_for
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate, verdict
@@ -111,6 +111,10 @@ def ratio_of(baseline: CaseResult, other: CaseResult, metric: Metric = RATE, cla
     before, after = baseline.values_of(metric), other.values_of(metric)
     if not (before and after) or min(before + after) <= 0 or baseline.axes.size != other.axes.size:
         return None
+    if metric is not RATE and baseline.metrics[metric.name].unit != other.metrics[metric.name].unit:
+        return None
+    if other.origin == Origin.IMPORTED and metric is not RATE:
+        return _unpaired(before, after, claims)
     if other.origin == Origin.IMPORTED:
         shared = (
             shared_rates(baseline.observations, other.observations) if baseline.unit == other.unit else None
@@ -126,9 +130,10 @@ def ratio_of(baseline: CaseResult, other: CaseResult, metric: Metric = RATE, cla
 
 def _compare_metrics(baseline: CaseResult, other: CaseResult, margin: float) -> dict[str, MetricComparison]:
     is_one_on_cpu = ("cpu" in baseline.devices) != ("cpu" in other.devices)
+    metrics = {name: named_metric(name, estimate.better) for name, estimate in other.metrics.items()}
     return {
         name: MetricComparison(ratio.estimate, metric.verdict(ratio.estimate, margin), metric.better)
-        for name, metric in METRICS.items()
+        for name, metric in metrics.items()
         if not (metric.differs_on_cpu and is_one_on_cpu) and (ratio := ratio_of(baseline, other, metric))
     }
 

@@ -70,6 +70,7 @@ def compare(
     from trainmark.analysis.compare.reweight import reweigh
     from trainmark.analysis.metrics.registry import RATE, find_metric
     from trainmark.plan.files import validation
+    from trainmark.plan.files.references import metric_name as spelled
     from trainmark.plan.files.suite import load_suite
     from trainmark.plan.options.inspect_options import Units
     from trainmark.present.html.between import comparison_page
@@ -77,8 +78,7 @@ def compare(
     from trainmark.present.views.comparison import COMPARISON
     from trainmark.store.sharing.archive import read_run
 
-    metric = find_metric(metric_name)
-    if metric is not RATE and (plan or suite):
+    if spelled(metric_name) != RATE.name and (plan or suite):
         option = "--plan" if plan else "--suite"
         raise UserError(f"{option} works on scores, which are made of rates. Leave out {option} or --metric.")
     units = validation.from_options(Units, {"unit": unit or []}).unit
@@ -103,6 +103,7 @@ def compare(
     if len(runs) != 2 or price or devices:
         raise UserError("Give two runs, or give --plan FILE to rank any number of bids, with their prices.")
     first, second = map(read_run, runs)
+    metric = find_metric(metric_name, manifests=[first.manifest, second.manifest])
     # This refuses runs that are not comparable, which new weights must not hide.
     comparison = compare_runs(first, second, metric=metric, units=units)
     if suite:

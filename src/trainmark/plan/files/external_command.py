@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from trainmark.plan.files import validation
+from trainmark.plan.files.command_metrics import CommandMetrics
 from trainmark.plan.options.types import Command, Line
 
 # The known formats of output, each with the unit that it counts.
@@ -26,6 +27,13 @@ FORMATS = {
     "mxnet": "samples",
     "caffe": "images",
     "milabench": "items",
+    "nccl-tests": "GB",
+    "torchtitan": "tokens",
+    "megatron": "tokens",
+    "hf-trainer": "samples",
+    "mllog": "runs",
+    "vllm": "tokens",
+    "sglang": "tokens",
 }
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(batch|precision|ranks|hosts|size|device|seed)\}")
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
@@ -77,6 +85,8 @@ class ExternalCommand(validation.TomlTable):
     sanity: Patterns = []
     forbid: Patterns = []
     unit: Unit | None = None
+    metrics: CommandMetrics = Field(default={}, repr=False)
+    inference: bool = Field(default=False, repr=False)
 
     @field_validator("folder")
     @classmethod
@@ -97,6 +107,10 @@ class ExternalCommand(validation.TomlTable):
         if self.command and [self.format, self.rate, self.rate_per_rank].count(None) != 2:
             raise ValueError("a command needs just one of `format`, `rate` and `rate_per_rank`.")
         return self
+
+    @property
+    def is_inference(self) -> bool:
+        return self.inference or self.format in ("vllm", "sglang")
 
     @property
     def counts(self) -> str:

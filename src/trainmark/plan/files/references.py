@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -39,6 +39,7 @@ def _below_100_percent(fraction: float) -> float:
 
 
 Fraction = Annotated[validation.Number, WrapValidator(_fraction)]
+Better = Annotated[Literal["higher", "lower"], validation.one_of(("higher", "lower"))]
 
 
 def plain_name(text: str) -> str:
@@ -57,6 +58,7 @@ class Reference(validation.TomlTable):
     device: Line
     case: Line  # a case's id, a workload that has one case, "score" or "devices"
     metric: Annotated[Line, AfterValidator(metric_name)] = RATE_NAME
+    better: Better | None = None  # for a metric that a suite defines
     value: Annotated[validation.Number, Field(gt=0)]
     lower: Annotated[Fraction, AfterValidator(_below_100_percent)] | None = None
     upper: Annotated[Fraction, Field(ge=0)] | None = None

@@ -4,7 +4,7 @@ import collections
 import os
 
 from trainmark.analysis.compare.across_runs import RunComparison
-from trainmark.analysis.metrics.registry import METRICS, RATE, Metric
+from trainmark.analysis.metrics.registry import RATE, Metric, named_metric
 from trainmark.analysis.regression.changepoints import MIN_EARLIER_RUNS
 from trainmark.analysis.regression.history import History, Series
 from trainmark.analysis.stats import UNPAIRED_MARGIN
@@ -26,7 +26,7 @@ def _split(document: list[Part]) -> tuple[list[Part], list[Part]]:
 
 def comparison_page(runs: RunComparison) -> Page:
     """Build the page that compares two runs."""
-    metric = METRICS[runs.metric]
+    metric = named_metric(runs.metric, runs.better)
     colours = {
         **VERDICT_COLOURS,
         metric.improved: VERDICT_COLOURS[RATE.improved],
@@ -117,7 +117,7 @@ def _series(series: Series, metric: Metric) -> Chart:
 
 def _history_answer(result: History, troubled: list[Series], runs: int) -> tuple[str, str]:
     """Return the page's headline and its tone."""
-    bad = "slow" if result.metric == RATE.name else f"{METRICS[result.metric].regressed} in {result.metric}"
+    bad = "slow" if result.metric == RATE.name else f"worse in {result.metric}"
     if troubled:
         return (
             f"{len(troubled)} of {count(len(result.series), 'case')} {bad} or failed in the latest run",
@@ -136,7 +136,7 @@ def _history_answer(result: History, troubled: list[Series], runs: int) -> tuple
 
 def history_page(result: History) -> Page:
     """Build the page that shows each case over time, with the slow or failed cases first."""
-    metric = METRICS[result.metric]
+    metric = named_metric(result.metric, result.better)
     runs = {point.run for series in result.series for point in series.points}
     troubled = [
         series

@@ -9,7 +9,7 @@ from trainmark.analysis.compare.across_runs import (
     SharedScoreComparison,
 )
 from trainmark.analysis.finding import CANNOT_TELL
-from trainmark.analysis.metrics.registry import METRICS, RATE
+from trainmark.analysis.metrics.registry import RATE, named_metric
 from trainmark.analysis.stats import UNPAIRED_MARGIN, value_of
 from trainmark.present.document import (
     Document,
@@ -99,7 +99,7 @@ def _document(runs: RunComparison) -> Document:
     if not runs.verified:
         lines.append("Rates marked unverified are imported or an external command's, and have no evidence.")
     if runs.metric != RATE.name:
-        lines.append(metric_sentence(METRICS[runs.metric]))
+        lines.append(metric_sentence(named_metric(runs.metric, runs.better)))
     elif score := runs.score:
         lines.append(_score_sentence(marked("Score", runs.verified), score))
         lines.append(weights_sentence(score.depends_on_weights, score.rivals_lead_in))

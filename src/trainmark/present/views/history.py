@@ -1,6 +1,6 @@
 """The output of `history`: cases over time."""
 
-from trainmark.analysis.metrics.registry import METRICS, RATE, Metric
+from trainmark.analysis.metrics.registry import RATE, Metric, named_metric
 from trainmark.analysis.regression.history import History, Series, Step
 from trainmark.present.document import Document, Items, Table, caveats, marked, number, section
 from trainmark.present.formats import View
@@ -56,7 +56,7 @@ def _document(history: History) -> Document:
         for point in series.points
         if point.alarm
     ]
-    metric = METRICS[history.metric]
+    metric = named_metric(history.metric, history.better)
     steps = [_step(series, step, metric) for series in history.series for step in series.steps]
     return [
         *([] if metric is RATE else [metric_sentence(metric)]),
