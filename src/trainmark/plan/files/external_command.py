@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from trainmark.plan.files import validation
+from trainmark.plan.files.command_metrics import CommandMetrics
 from trainmark.plan.options.param_values import BUILT_IN, INTERPRETER, NAME
 from trainmark.plan.options.types import Command, Line
 from trainmark.worker.params import split_params
@@ -29,6 +30,13 @@ FORMATS = {
     "mxnet": "samples",
     "caffe": "images",
     "milabench": "items",
+    "nccl-tests": "GB",
+    "torchtitan": "tokens",
+    "megatron": "tokens",
+    "hf-trainer": "samples",
+    "mllog": "runs",
+    "vllm": "tokens",
+    "sglang": "tokens",
 }
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
@@ -88,6 +96,8 @@ class ExternalCommand(validation.TomlTable):
     sanity: Patterns = []
     forbid: Patterns = []
     unit: Unit | None = None
+    metrics: CommandMetrics = Field(default={}, repr=False)
+    inference: bool = Field(default=False, repr=False)
 
     @field_validator("folder")
     @classmethod
@@ -120,6 +130,10 @@ class ExternalCommand(validation.TomlTable):
             for problem in (problem for problem, is_present in problems.items() if is_present):
                 raise validation.KeyNameError(("map", name), problem)
         return self
+
+    @property
+    def is_inference(self) -> bool:
+        return self.inference or self.format in ("vllm", "sglang")
 
     @property
     def counts(self) -> str:
