@@ -69,7 +69,7 @@ def test_a_workload_is_let_through_however_it_gets_its_base(file, source):
 @pytest.mark.parametrize("source", SCRIPTS)
 def test_a_script_is_refused_without_being_run(file, source):
     file.write_text(f"{source}\nraise SystemExit('it trained')")
-    with pytest.raises(BadInputError, match=r'was not run.*`command = "python train.py"`'):
+    with pytest.raises(BadInputError, match=r'was not run.*`trainmark run --script "\S*train.py ARGS"`'):
         plugins.try_class(file, Workload)
     with pytest.raises(BadInputError, match=r"no subclass of trainmark\.api\.Strategy, so it was not run"):
         plugins.try_class(file, Strategy)

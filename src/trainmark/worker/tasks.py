@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import faulthandler
+import functools
 import json
 import os
 import signal
@@ -164,6 +165,11 @@ def _trial(
     turns_fd: int | None = None,
 ) -> Any:
     trial_spec, placement = Spec.from_json(spec), RankPlacement(**seat)
+    if trial_spec.command and trial_spec.command.is_script:
+        from .script.run import run_script
+
+        conclude = functools.partial(_conclude, "trial", emit)
+        run_script(trial_spec, placement, rendezvous and Rendezvous(**rendezvous), listener, emit, conclude)
     if trial_spec.command:
         from .trial.external_command import run_command
 
@@ -258,9 +264,14 @@ def perform(task: str, arguments: dict[str, Any], events_fd: int) -> NoReturn:
         events.write(json.dumps({"event": event, "time": time.time(), **fields}, default=str) + "\n")
         events.flush()
 
+    _conclude(task, emit, lambda: TASKS[task](emit, **arguments))
+
+
+def _conclude(task: str, emit: Emit, work: Callable[[], Any]) -> NoReturn:
+    """Call `work`, report its result or its error, and exit."""
     code = 1
     try:
-        value = TASKS[task](emit, **arguments)
+        value = work()
         emit("result", value=value if isinstance(value, list) else dataclasses.asdict(value))
         code = 0
     except BaseException as error:

@@ -1,5 +1,6 @@
 """Judges a trial whose processes have ended, and records its outcome. Every trial finishes here."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,14 +12,14 @@ from trainmark.launch.agents.rendezvous import nccl_transports
 from trainmark.launch.agents.worker_group import Failure, WorkerGroup
 from trainmark.launch.signals import StoppedError
 from trainmark.plan.cases import Case
-from trainmark.plan.files.external_command import ExternalCommand
 from trainmark.plan.selection import program_digest
 from trainmark.store import atomic_io, invocations, records
 from trainmark.store.artifacts.excerpts import log_tail
 from trainmark.store.records import TrialOutcome
 from trainmark.store.trials import TrialFolder
 from trainmark.worker.protocol import Measurement
-from trainmark.worker.status import Status
+from trainmark.worker.script.records import NEVER_STEPPED
+from trainmark.worker.status import Phase, Status
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,18 @@ class _Verdict:
     failure: Failure | None
     rate: float | None = None
     transports: list[str] = field(default_factory=list)
+
+
+def _of_script(failure: Failure, group: WorkerGroup) -> Failure:
+    """Return a script's failure, with advice that suits a script."""
+    phases, reason = {process.phase for process in group.processes}, failure.reason
+    if failure.status == Status.TIMEOUT and phases == {Phase.BUILDING}:
+        reason = f"{reason.partition(':')[0]}: the script took no optimizer step. {NEVER_STEPPED}"
+    elif failure.status == Status.OOM:
+        reason = re.sub(r"try a smaller --batch( or --size)?", "give the script a smaller batch", reason)
+    if failure.status != Status.BAD_INPUT and Phase.CHECKING in phases:
+        reason += "; that was after the timed window, in the watched steps, which run without torch.compile"
+    return Failure(failure.status, reason, failure.bug)
 
 
 @dataclass
@@ -71,9 +84,14 @@ class TrialRecorder:
         return outcome, verdict.rate
 
     def _judge(self, group: WorkerGroup) -> _Verdict:
-        if program := self.case.definition.program:
-            return self._judge_command(group, program)
-        return _Verdict(group.failure) if group.failure else self._judge_measurements(group)
+        program = self.case.definition.program
+        if program and program_digest(program) != self.case.definition.digest:
+            raise StoppedError(f"Stopped, as a script of {self.case.workload} has changed")
+        if program and not program.script:
+            return self._judge_command(group)
+        if failure := group.failure:
+            return _Verdict(_of_script(failure, group) if program else failure)
+        return self._judge_measurements(group)
 
     def _judge_measurements(self, group: WorkerGroup) -> _Verdict:
         measurements = [records.parse(Measurement, result) for result in group.results]
@@ -90,14 +108,12 @@ class TrialRecorder:
         if backend == "nccl":
             hosts = {measurement.member.host for measurement in measurements}
             return nccl_transports([process.log for process in group.processes], len(hosts))
-        return ["Gloo/Socket" if backend == "gloo" else str(backend)]
+        return ["Gloo/Socket" if backend == "gloo" else str(backend)] if backend else []
 
     def _log_tails(self, group: WorkerGroup | None) -> list[str]:
         return [log_tail(self.folder.path, process.log) for process in (group.processes if group else ())]
 
-    def _judge_command(self, group: WorkerGroup, program: ExternalCommand) -> _Verdict:
-        if program_digest(program) != self.case.definition.digest:
-            raise StoppedError(f"Stopped, as a script of {self.case.workload} has changed")
+    def _judge_command(self, group: WorkerGroup) -> _Verdict:
         if failure := group.failure:
             if failure.status == Status.FAILED and any(map(says_out_of_memory, self._log_tails(group))):
                 return _Verdict(Failure(Status.OOM, f"out of memory: {failure.reason}"))

@@ -12,7 +12,7 @@ from trainmark.launch.agents.worker_group import Failure, WorkerGroup
 from trainmark.launch.preflight.scratch import trial_folder
 from trainmark.launch.trials.finishing import TrialRecorder
 from trainmark.launch.trials.specs import keeps_weights, make_command, plan_spec
-from trainmark.plan import placement
+from trainmark.plan import placement, scripts
 from trainmark.plan.cases import Case
 from trainmark.plan.options.frameworks import TORCH
 from trainmark.plan.options.plan import Plan
@@ -23,7 +23,7 @@ from trainmark.store.trials import TrialFolder
 from trainmark.system.mig import why_nccl_refuses
 from trainmark.system.network import NoNetworkError
 from trainmark.worker.protocol import Offer, RankPlacement, Spec
-from trainmark.worker.status import Status
+from trainmark.worker.status import Origin, Status
 
 # A shorter suspension changes the rate by less than this share, and is not worth repeating a long soak for.
 _MAX_SUSPENDED_SHARE = 0.01
@@ -69,7 +69,7 @@ class RunningTrial:
         """The time for which the trial was suspended, or zero if that was too short to matter."""
         if not self.group:
             return 0.0
-        has_window = not (self._plan.tests_accuracy or self.case.definition.program)
+        has_window = not (self._plan.tests_accuracy or self.case.origin == Origin.COMMAND)
         timed_seconds = self._setup.timing.window_seconds if has_window else self.group.seconds
         seconds = self.group.suspended_seconds
         return seconds if seconds > _MAX_SUSPENDED_SHARE * timed_seconds else 0.0
@@ -126,9 +126,10 @@ class RunningTrial:
         case, plan, place = self.case, self._plan, (self._stack, host)
         data = self._inventory.sources[place].get(case.source) if case.source else None
         shares_memory = self._is_preflight and self._device == "cpu"
+        command = make_command(case, plan, placements, self._device, self._inventory.platforms.get(place))
         return dataclasses.replace(
             plan_spec(case, self._round, self._setup, plan, data),
-            command=make_command(case, plan, placements, self._device, self._inventory.platforms.get(place)),
+            command=command and scripts.with_script_fields(command, case, plan),
             network=str(network) if isinstance(network, Path) else None,
             keeps=str(self._folder.model) if keeps_weights(case, self._round, plan) else None,
             profile=str(self._folder.trace) if plan.profile and self._round == 1 else None,
@@ -155,7 +156,7 @@ class RunningTrial:
             (stack, placements[0].host), framework, self._device
         ):
             return Failure(Status.UNSUPPORTED, why)
-        if self._device == "cuda" and case.axes.ranks > 1 and not case.definition.program:
+        if self._device == "cuda" and case.axes.ranks > 1 and case.origin != Origin.COMMAND:
             platforms = {rank.host: inventory.platforms[stack, rank.host] for rank in placements}
             if why := why_nccl_refuses(placements, platforms):
                 return Failure(Status.UNSUPPORTED, why)

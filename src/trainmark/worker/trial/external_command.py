@@ -39,7 +39,7 @@ def _devices(spec: Spec, placement: RankPlacement) -> dict[str, str]:
     return {name: str(placement.device_index) for name in names[-1:]}
 
 
-def _torchrun_variables(
+def torchrun_variables(
     spec: Spec, placement: RankPlacement, control_plane: TcpControlPlane | None, held: contextlib.ExitStack
 ) -> dict[str, str]:
     """Return the environment variables that torchrun would set. Each copy gets a world of size 1.
@@ -78,6 +78,17 @@ def _inherited_environment(starts_ranks: bool) -> dict[str, str]:
     return environment
 
 
+def command_environment(spec: Spec, placement: RankPlacement) -> dict[str, str]:
+    """Return the environment of a command or a script, with its devices and threads but not its rank."""
+    assert spec.command
+    return {
+        **_inherited_environment(spec.command.starts_ranks),
+        **_devices(spec, placement),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),
+        "OMP_NUM_THREADS": str(placement.threads),
+    }
+
+
 def _execute(words: list[str], folder: str, environment: dict[str, str]) -> None:
     if not os.path.isdir(folder):
         raise BadInputError(f"its folder {folder} is not visible here")
@@ -103,11 +114,9 @@ def run_command(
     command = spec.command
     assert command
     launches_many_ranks = command.starts_ranks and spec.ranks > 1
-    environment = {**_inherited_environment(command.starts_ranks), **_devices(spec, placement)}
+    environment = command_environment(spec, placement)
     if not launches_many_ranks:  # ranks that share one output would write into each other's lines
         environment.setdefault("PYTHONUNBUFFERED", "1")
-    environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    environment["OMP_NUM_THREADS"] = str(placement.threads)
     emit("phase", phase=Phase.RENDEZVOUS)
     control_plane = (
         TcpControlPlane(placement.process, spec.processes, rendezvous, listener) if rendezvous else None
@@ -117,7 +126,7 @@ def run_command(
     words = [os.path.expanduser(word.replace("{python}", sys.executable)) for word in command.words]
     with contextlib.ExitStack() as held:
         if not command.starts_ranks:
-            environment.update(_torchrun_variables(spec, placement, control_plane, held))
+            environment.update(torchrun_variables(spec, placement, control_plane, held))
         if control_plane:
             control_plane.gather(None)
         emit("phase", phase=Phase.RUNNING)

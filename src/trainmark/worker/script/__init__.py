@@ -1,0 +1,1 @@
+"""Measures an unchanged training script, by hooking the steps of its optimizers."""
