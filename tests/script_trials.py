@@ -125,3 +125,4 @@ if __name__ == "__main__":
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     for line in sys.stdin:
         print(json.dumps(_last_events(*json.loads(line))), flush=True)
+    os._exit(0)  # unloading the libraries takes seconds

@@ -41,13 +41,11 @@ def test_two_ranks_exchange_their_gradients_with_nccl_on_two_devices(trials):
     assert outcome.first.details["sent_bytes"] == {"allreduce": 4 * 2 * (32 * 32 + 32)}
 
 
-@pytest.mark.parametrize(
-    "script",
-    [HF, pytest.param("lightning_trainer.py 16-mixed 1", marks=pytest.mark.thorough)],
-    ids=["Trainer", "Lightning"],
-)
-def test_a_framework_trains_in_fp16_with_its_own_loss_scaler(trials, script):
-    outcome = trials.run(script, steps=4, precision="fp16")
+@pytest.mark.thorough
+@pytest.mark.parametrize("script", [HF, "lightning_trainer.py 16-mixed 1"], ids=["Trainer", "Lightning"])
+def test_a_framework_trains_in_fp16_with_its_own_loss_scaler(gpu, tmp_path, script):
+    with Trials(tmp_path, env=gpu(), gpus=1) as trials:  # the simulator ignores CUDA_VISIBLE_DEVICES
+        outcome = trials.run(script, steps=4, precision="fp16")
     assert outcome.reason is None, outcome.log
     last_step = max(map(int, re.findall(r"step 0 (\d+)", outcome.log)))
     assert last_step == outcome.first.window.warmup_steps + 4 + 3

@@ -3,6 +3,7 @@ import shlex
 import pytest
 from runs import plan_setup
 
+from trainmark.analysis.compare.paired import pairs
 from trainmark.errors import UserError
 from trainmark.plan import digests, scripts
 from trainmark.plan.files.suite import Suite, load_suite
@@ -114,3 +115,11 @@ def test_a_wrong_entry_is_refused(folder, keys, message):
 def test_what_would_mislead_or_cannot_run_is_refused(script, options, message):
     with pytest.raises(UserError, match=message):
         plan_setup(script=script, **options)
+
+
+def test_two_scripts_and_the_values_of_a_param_are_paired():
+    options = {"param": "passes=1,4", "items_per_step": ["8*{passes} rows", "8 rows"]}
+    cases = plan_setup(script=["train.py --accumulate {passes}", "gpt.py"], **options).cases
+    assert [*map(scripts.items_per_step, cases)] == [8, 32, 8]
+    compared = [(axis, cases.index(first), cases.index(other)) for axis, first, other in pairs(cases)]
+    assert compared == [("param.passes", 0, 1), ("workload", 0, 2)]

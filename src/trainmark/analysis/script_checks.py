@@ -1,7 +1,8 @@
 """The checks that only a script needs. It owns its loop, so less can be taken for granted of it."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from trainmark.worker.protocol import FP8, Measurement
 from trainmark.worker.script.records import ScriptEvidence
@@ -31,6 +32,12 @@ def describe_precisions(measurements: Sequence[Measurement]) -> str:
     """Return words such as "97% in bf16 and 3% in fp32"."""
     shares = precision_shares(measurements)
     return " and ".join(f"{share:.0%} in {name}" for name, share in shares.items() if share >= 0.005)
+
+
+def precision_that_ran(evidence: Mapping[str, Any]) -> str | None:
+    """Return the main precision in a case's evidence, if it is a script's of which none was asked."""
+    shares = evidence.get("precision", {}).get("shares", {})
+    return max(shares, key=shares.__getitem__, default=None)
 
 
 def wrong_fp8(measurements: Sequence[Measurement]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainmark.errors import OptionError, UserError
 from trainmark.plan.cases import Case
+from trainmark.plan.catalog import Definition
 from trainmark.plan.files.suite import Entry
 from trainmark.plan.options.plan import Plan
 from trainmark.plan.options.script_options import ScriptLine, multiply, product_of
@@ -126,10 +127,16 @@ def settled(case: Case) -> Case:
     return replace(case, definition=case.definition.model_copy(update={"items_per_unit": case.axes.ranks}))
 
 
+def is_given(definition: Definition, plan: Plan) -> bool:
+    """Return whether a workload is a script that --script names, and not one of a suite."""
+    program = definition.program
+    return bool(program and any([*line.words] == program.script for line in plan.script))
+
+
 def repeat_options(case: Case, plan: Plan) -> tuple[str, list[str]] | None:
     """Return the folder and the options that name the case's script, if it was given with --script."""
     program = case.definition.program
-    if not (program and any([*line.words] == program.script for line in plan.script)):
+    if not (program and is_given(case.definition, plan)):
         return None
     items = [f"--items-per-step={program.items_per_step}"] if program.items_per_step else []
     return str(program.folder), [f"--script={shlex.join(program.script)}", *items]

@@ -28,10 +28,23 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(folder):
-    example = "code/train.py --width 16 --batch {batch} --accumulate 2 --precision {precision}"
+    example = "code/train.py --width 16 --batch {batch} --accumulate {passes} --precision {precision}"
     scripts = [f"--script={script}" for script in (example, "plain.py", "picky.py --what")]
-    options = ["--batch", 4, "--precision", "fp16", "--rounds", 1, "--steps", 10, "--out", "run"]
-    counts = [f"--items-per-step={count}" for count in ("{batch}*2 rows", 1, 1)]
+    options = [
+        "--batch",
+        4,
+        "--param",
+        "passes=2",
+        "--precision",
+        "fp16",
+        "--rounds",
+        1,
+        "--steps",
+        10,
+        "--out",
+        "run",
+    ]
+    counts = [f"--items-per-step={count}" for count in ("{batch}*{passes} rows", 1, 1)]
     return run_json("run", *TINY, *scripts, *counts, *options, cwd=folder, code=1)
 
 
