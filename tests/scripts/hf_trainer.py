@@ -20,5 +20,6 @@ class PrintsSteps(TrainerCallback):
 config = GPT2Config(
     vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
 )
+config.attn_pdrop = 0.0  # which the simulated GPU cannot compute
 texts = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (256, 8))]
 Trainer(GPT2LMHeadModel(config), arguments, train_dataset=texts, callbacks=[PrintsSteps()]).train()

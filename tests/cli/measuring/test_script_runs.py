@@ -30,20 +30,8 @@ def folder(tmp_path_factory):
 def report(folder):
     example = "code/train.py --width 16 --batch {batch} --accumulate {passes} --precision {precision}"
     scripts = [f"--script={script}" for script in (example, "plain.py", "picky.py --what")]
-    options = [
-        "--batch",
-        4,
-        "--param",
-        "passes=2",
-        "--precision",
-        "fp16",
-        "--rounds",
-        1,
-        "--steps",
-        10,
-        "--out",
-        "run",
-    ]
+    options = ["--batch", 4, "--param", "passes=2", "--precision", "fp16"]
+    options += ["--rounds", 1, "--steps", 10, "--out", "run"]
     counts = [f"--items-per-step={count}" for count in ("{batch}*{passes} rows", 1, 1)]
     return run_json("run", *TINY, *scripts, *counts, *options, cwd=folder, code=1)
 

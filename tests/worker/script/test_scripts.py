@@ -1,11 +1,14 @@
 """Real scripts under the hooks. What each script prints of its own steps is the independent answer."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from script_trials import Trials
 
+from trainmark.analysis.diagnosis import scripts
 from trainmark.analysis.results import trial_rate
+from trainmark.plan.options.plan import Plan
 
 pytestmark = pytest.mark.system
 # Two layers of 32 by 32 on 4 rows. The first needs no gradient for its input, which leaves 5 products.
@@ -26,6 +29,11 @@ def trials(tmp_path_factory):
 def printed(outcome, word, rank=0):
     """What the script printed after the number of each of its steps."""
     return {int(step): rest for step, rest in re.findall(rf"{word} {rank} (\d+) ?([\d.]*)", outcome.log)}
+
+
+def notes(outcome, **options):
+    trials = [SimpleNamespace(measurements=outcome.measurements)]
+    return " ".join(message for _, message in scripts.findings(outcome.case, trials, Plan(**options)))
 
 
 def counted_steps(measurement):
@@ -58,11 +66,18 @@ def test_the_window_is_the_scripts_own_steps_and_none_that_was_watched(trials, h
     assert "caught" not in outcome.log
 
 
-def test_a_window_of_a_time_is_about_that_long(trials):
+def test_a_window_of_a_time_records_each_of_its_steps(trials):
     outcome = trials.run("loop.py", steps=None, seconds=0.1)
     assert outcome.reason is None, outcome.log
     assert outcome.first.window.step_times.timeline[-1][0] == outcome.first.window.steps
     assert max(printed(outcome, "before")) == counted_steps(outcome.first)
+
+
+def test_copies_are_separate_scripts_whose_rate_is_their_mean(trials):
+    outcome = trials.run("loop.py", copies=2)
+    assert outcome.reason is None, outcome.log
+    rates = [12 / copy.window.seconds for copy in outcome.measurements]
+    assert trial_rate(outcome.case, outcome.measurements) == pytest.approx(sum(rates) / 2)
 
 
 def test_a_wrapper_that_accumulates_counts_the_steps_of_the_optimizer_inside(trials):
@@ -89,12 +104,14 @@ def test_a_step_of_two_optimizers_is_one_of_the_first_with_its_share_of_the_seco
     assert outcome.reason is None, outcome.log
     assert [part.timed_updates for part in outcome.first.parts] == [12, 3]
     assert flops_of_a_step(outcome) == 1.25 * PASS_FLOPS
+    assert "For each, there are 0.25 by optimizer 2 (SGD)." in notes(outcome)
 
 
 def test_evaluations_are_noted_and_add_nothing_to_the_flops_of_a_step(trials):
     outcome = trials.run("loop.py evaluates")
     assert outcome.reason is None, outcome.log
     assert (outcome.first.details["evaluations"], outcome.first.details["saves"]) == (4, 4)
+    assert "called eval() on a module in the timed window" in notes(outcome)
     assert flops_of_a_step(outcome) == PASS_FLOPS
 
 
@@ -112,6 +129,9 @@ def test_without_a_precision_the_one_that_ran_is_reported(trials):
     outcome = trials.run("loop.py half")
     assert outcome.reason is None, outcome.log
     assert outcome.checks["precision"].facts == {"shares": {"fp16": 1.0}}
+    assert "ran 100% in fp16" in notes(outcome)
+    assert "eval()" not in notes(outcome)
+    assert "so --batch did not reach it" in notes(outcome, batch=[8])
 
 
 @pytest.mark.parametrize(

@@ -41,9 +41,9 @@ def findings(case: Case, trials: Sequence[Trial], plan: Plan) -> Iterator[tuple[
     yield "script steps", _what_a_step_is(case, first)
     if len(first.parts) > 1:
         others = ", ".join(
-            f"{part.timed_updates / first.window.steps:.2g} of {part.name}" for part in first.parts[1:]
+            f"{part.timed_updates / first.window.steps:.2g} by {part.name}" for part in first.parts[1:]
         )
-        yield "optimizers", f"A step is one update of {first.parts[0].name}, and comes with {others}."
+        yield "optimizers", f"A step is one update by {first.parts[0].name}. For each, there are {others}."
     if not case.axes.precision:
         yield (
             "precision",

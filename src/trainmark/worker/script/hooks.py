@@ -42,7 +42,7 @@ class Tally:
 
 def _outside_compiler(function: Callable[..., None]) -> Callable[..., None]:
     """Keep torch.compile from tracing a function. Unlike the public way, this imports the compiler late."""
-    return torch._disable_dynamo(lambda *arguments: function(*arguments))
+    return torch._disable_dynamo(lambda *arguments: function(*arguments))  # type: ignore[attr-defined]
 
 
 class StepHooks:
@@ -63,7 +63,7 @@ class StepHooks:
     def _hook_scaler(self, scaler_class: Any) -> None:
         """A loss scaler that finds an overflow never calls an unfused optimizer, so it needs its own hook."""
         step = scaler_class.step
-        before, after = map(_outside_compiler, (self._before_scaler, self._after_scaler))
+        before, after = _outside_compiler(self._before_scaler), _outside_compiler(self._leave)
 
         @functools.wraps(step)
         def hooked_step(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -97,9 +97,6 @@ class StepHooks:
     def _before_scaler(self, optimizer: Any) -> None:
         self._enter(optimizer)
         self._scaled_at = self._optimizers
-
-    def _after_scaler(self) -> None:
-        self._leave()
 
     def _before_optimizer(self, optimizer: Any, *arguments: Any) -> None:
         tally = self._enter(optimizer)

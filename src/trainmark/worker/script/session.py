@@ -147,7 +147,7 @@ class Session:
     def _require_visible_step(self) -> None:
         if torch._C._current_graph_task_id() != -1:
             self._fail(UnsupportedError("the script steps its optimizers inside the backward pass"))
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             self._fail(
                 UnsupportedError("the script puts its optimizer into a CUDA graph, which hides its steps")
             )
