@@ -9,6 +9,7 @@ NAMES = [
     "start_up",
     "quick_suite",
     "synthetic",
+    "script",
     "tuning",
     "telemetry",
     "suite_share",

@@ -32,7 +32,7 @@ def test_the_typed_records_match_the_table():
     assert defaults == {axis.name: axis.default for axis in TABLE}
 
     lists = {name for name, field in Plan.model_fields.items() if field.default == []}
-    assert lists - {"workloads", "skip", "hosts"} == set(AXES)
+    assert lists - {"workloads", "script", "items_per_step", "skip", "hosts"} == set(AXES)
 
     spec_defaults = {field.name: field.default for field in dataclasses.fields(Spec)}
     passed = {axis.name: axis for axis in TABLE if axis.to_spec}

@@ -223,9 +223,10 @@ def _verified(case: Case, trials: Sequence[Trial], plan: Plan, peaks: Peaks) -> 
         max(measurement.compile_seconds or 0.0 for measurement in trial.measurements) for trial in trials
     ]
     copies = zip(*(trial.measurements for trial in trials), strict=True) if case.axes.copies > 1 else ()
+    data_wait = min(1.0, statistics.median(input_pipeline.wait_shares(trials)))
     return {
         "verified": True,
-        "data_wait": min(1.0, statistics.median(input_pipeline.wait_shares(trials))),
+        "data_wait": None if case.definition.is_script else data_wait,
         "copy_rates": [
             statistics.median(process_rate(case, measurement) for measurement in copy) for copy in copies
         ],

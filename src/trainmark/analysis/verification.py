@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import llm_checks, param_evidence
+from trainmark.analysis import llm_checks, param_evidence, script_checks
 from trainmark.plan.cases import Case
 from trainmark.plan.options.frameworks import TORCH
 from trainmark.worker import collective_sizes
@@ -337,10 +337,35 @@ def _layout_checks(case: Case, measurements: Measurements) -> dict[str, Check]:
 
 def _params(case: Case, measurements: Measurements) -> dict[str, Check]:
     """Check that the workload read each param of the case. A case that has none has no such check."""
-    if not case.axes.params:
+    if not case.axes.params or case.definition.is_script:  # which gets them in its arguments
         return {}
     read = param_evidence.values_read(measurements)
     return {"params": _judge(param_evidence.unread(case, measurements), read=read)}
+
+
+def _of_script(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
+    """Return the checks that differ for a script."""
+    if not case.definition.is_script:
+        return {}
+    ranks, shares = case.axes.ranks, script_checks.precision_shares(measurements)
+    precision = _precision(case, measurements)
+    if not case.axes.precision:
+        precision = Check("not applicable", "no precision was asked for", {"shares": shares})
+    elif case.axes.precision == FP8:
+        precision = _judge([*script_checks.wrong_fp8(measurements)], **precision.facts)
+    met = _distributed(case, device, measurements)
+    checks = {
+        "counted": _judge([*script_checks.idle_steps(measurements)] if shares else []),
+        "precision": precision,
+        "device": _device(measurements),
+        "trained": _trained(measurements),
+    }
+    if (failures := [*script_checks.separate_ranks(ranks, measurements)]) or case.processes > 1:
+        facts = {**met.facts, "parameters_equal": script_checks.parameters_equal(ranks, measurements)}
+        checks["distributed"] = _judge([*failures, *filter(None, [met.reason])], **facts)
+    if graphs := max((measurement.compiled_graphs or (0, 0))[1] for measurement in measurements):
+        checks["compiled"] = _judge([*script_checks.recompilations(measurements)], graphs=graphs)
+    return checks
 
 
 def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
@@ -379,6 +404,7 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
             else Check("not applicable", "max applied nothing" if is_max else "max was not asked for")
         ),
         "input": _input(case, measurements),
+        **_of_script(case, device, measurements),
         **_layout_checks(case, measurements),
         **_params(case, measurements),
     }

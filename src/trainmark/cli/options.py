@@ -46,6 +46,12 @@ PLAN = {
     "sweep": switch(
         "--sweep", "Time a collective at every size up to --batch, and find matmul's best shape."
     ),
+    "script": list_option(
+        '"FILE ARGS"', "An unchanged PyTorch training script, whose optimizer steps are timed and verified."
+    ),
+    "items_per_step": list_option(
+        "N", 'What a step of --script holds on one rank, such as 64 or "{batch}*512 tokens".'
+    ),
     "soak": value_option(
         "TIME", "Train each case for this long, such as 30m, to see whether the rate holds."
     ),

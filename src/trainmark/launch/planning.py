@@ -78,6 +78,7 @@ def input_folders(plan: Plan, suite: Suite) -> list[Path]:
     ]
     files += [
         *_strategy_files(plan),
+        *filter(None, (entry.script_path for entry in selection.select(plan, suite).values())),
         *filter(None, (entry.folder for entry in selection.select(plan, suite).values())),
     ]
     paths = [Path(str(name)) for name in (*files, *(data.path for data in _data_paths(plan, suite)))]
@@ -97,7 +98,7 @@ def _prepare(inventory: Inventory, wanted: Iterable[DataPath]) -> dict[str, Sour
 
 def make_setup(plan: Plan, suite: Suite, inventory: Inventory) -> Setup:
     """Resolve a plan for these hosts: choose the device and size, prepare the data, and list the cases."""
-    if all(entry.command for entry in selection.select(plan, suite).values()):
+    if all(entry.command and not entry.script for entry in selection.select(plan, suite).values()):
         inventory.do_without_frameworks()
     device = inventory.settle_device(plan.device)
     if not plan.each_host:

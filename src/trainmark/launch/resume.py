@@ -96,7 +96,7 @@ def _changed_modules(run: Run) -> Iterator[str]:
 
 def check_resumable(run: Run, setup: Setup, inventory: Inventory) -> Mapping[str, Source]:
     """Raise UserError unless the run can resume here. Return its data, prepared for these hosts."""
-    if all(case.definition.program for case in setup.cases):
+    if all(case.definition.program and not case.definition.is_script for case in setup.cases):
         inventory.do_without_frameworks()
     inventory.settle_device(setup.device)
     changes = list(_platform_changes(run, setup, inventory))[:_MAX_HOSTS_NAMED]

@@ -53,6 +53,11 @@ class Definition(BaseModel):
     is_inference: bool = Field(default=False, repr=False)  # it runs a model, and does not train it
 
     @property
+    def is_script(self) -> bool:
+        """Whether it trains in a loop of its own. As for a command, `trains` is then false."""
+        return bool(self.program and self.program.script)
+
+    @property
     def takes_sweep(self) -> bool:
         return bool(self.sweep_batch)
 
@@ -66,6 +71,8 @@ class Definition(BaseModel):
 
     @property
     def has_precision(self) -> bool:
+        if self.is_script:  # it is checked against --precision even if it is not told of it
+            return True
         return self.trains or self.multiplies or bool(self.program and self.program.takes("precision"))
 
 

@@ -16,6 +16,8 @@ def _obstacle(program: ExternalCommand, axis: str, values: Sequence[int | str]) 
     """Return why a command cannot run at several of these values and the fix, or None if it can."""
     if axis == "stack" or (axis == "ranks" and (not program.starts_ranks or program.takes("hosts"))):
         return None
+    if AXES[axis].of_our_loop and program.script:
+        return "is a script, which has its own loop. Leave it out, and vary its arguments with --param."
     if AXES[axis].of_our_loop:
         return (
             "is an external command, and this option controls only trainmark's own training loop. "

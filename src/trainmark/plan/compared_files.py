@@ -6,6 +6,7 @@ from dataclasses import replace
 from trainmark.plan.cases import Case
 from trainmark.plan.catalog import Definition
 from trainmark.plan.options.plan import Plan
+from trainmark.plan.scripts import is_given
 from trainmark.worker.protocol import is_file_name
 
 
@@ -15,14 +16,18 @@ def why_not_compared(first: Case, second: Case) -> str | None:
         inference, training = (first, second) if first.definition.is_inference else (second, first)
         return f"{inference.workload} is inference, and {training.workload} is training"
     if first.definition.unit != second.definition.unit:
+        has_script = first.definition.is_script or second.definition.is_script
+        fix = "name one unit in --items-per-step" if has_script else "give both classes one `unit`"
         return (
             f"{first.workload} counts {first.definition.unit}, and {second.workload} counts "
-            f"{second.definition.unit}. If these are the same thing, give both classes one `unit`"
+            f"{second.definition.unit}. If these are the same thing, {fix}"
         )
     return None
 
 
 def _is_named_file(definition: Definition, plan: Plan) -> bool:
+    if definition.is_script:
+        return is_given(definition, plan)
     return is_file_name(definition.definition) and definition.definition in plan.workloads
 
 

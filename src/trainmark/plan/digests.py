@@ -7,6 +7,7 @@ so that a release may add one. A default must therefore never change its meaning
 import hashlib
 import json
 import os
+import shlex
 from typing import Any
 
 from pydantic import BaseModel
@@ -43,6 +44,7 @@ def stated(table: BaseModel, *left_out: str) -> dict[str, Any]:
 def _without_paths(plan: Plan) -> dict[str, list[str]]:
     return {
         "workloads": [*map(os.path.basename, plan.workloads)],
+        "script": [shlex.join(line.words) for line in plan.script],
         "data": [data.name for data in plan.data],
         "strategy": [os.path.basename(strategy.name) for strategy in plan.strategy],
         "link_rate": [link.name for link in plan.link_rate],

@@ -21,6 +21,7 @@ from trainmark.plan.options.plan import Plan
 from trainmark.plan.options.strategies import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.options.types import GENERATED, LARGEST, SYNTHETIC
 from trainmark.plan.placement import Node
+from trainmark.plan.scripts import settled
 from trainmark.plan.selection import Selected, file_digest, twin_of
 from trainmark.plan.unsupported import why_not_on_host, why_unsupported
 from trainmark.worker.params import join_params
@@ -323,7 +324,7 @@ def expand(
                 "`trainmark list` shows what each one reads.",
             )
     cases = [
-        case
+        settled(case)
         for workload, values in [(workload, params.values_of(workload, plan)) for workload in selected]
         for group in groups
         for case in _WorkloadMatrix(workload, plan, size, device, group, sources, values).cases()

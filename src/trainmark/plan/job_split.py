@@ -169,7 +169,7 @@ def divide(plan: Plan, suite: Suite, job: JobOptions, split: bool, card: Card | 
     if plan.tests_accuracy and not job.time:
         raise UserError("How long training to an accuracy takes cannot be estimated. Give --time.")
     if not job.time and any(entry.command for entry in selection.select(plan, suite).values()):
-        raise UserError("How long an external command takes cannot be estimated. Give --time.")
+        raise UserError("How long an external command or a script takes cannot be estimated. Give --time.")
     job_plans = []
     for partition in [[name] for name in job.partition] or [[]]:
         for nodes, plan_part in _by_nodes(plan, job, split).items():

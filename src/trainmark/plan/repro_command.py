@@ -6,6 +6,7 @@ from trainmark.plan.axes import LAYOUT_AXES, starting_with
 from trainmark.plan.cases import TWIN, Case
 from trainmark.plan.checkpoints import uses_scratch
 from trainmark.plan.options.plan import Plan
+from trainmark.plan.scripts import repeat_options
 from trainmark.worker.params import split_params
 
 # These have no default that holds for every workload, so each is written in a way of its own.
@@ -54,7 +55,7 @@ def _work_options(case: Case, plan: Plan, device: str) -> dict[str, object]:
         "size": axes.size,
         **({"global_batch": axes.global_batch} if axes.global_batch else {"batch": axes.batch or None}),
         "precision": axes.precision,
-        "ranks": axes.ranks,
+        "ranks": None if case.definition.is_script and not plan.ranks else axes.ranks,
         "copies": axes.copies if axes.ranks == 1 and (device != "cpu" or axes.copies > 1) else None,
         **{
             axis.name: getattr(axes, axis.name)
@@ -98,5 +99,7 @@ def command_for(case: Case, plan: Plan, device: str) -> str:
         if dataset.name == name
     ]
     params = [f"--param={name}={value}" for name, value in split_params(axes.params).items()]
+    folder, names = repeat_options(case, plan) or (None, [workload])
     flags = _flags({**_work_options(case, plan, device), **where})
-    return shlex.join(["trainmark", "run", workload, *flags, *data, *params])
+    command = shlex.join(["trainmark", "run", *names, *flags, *data, *params])
+    return f"cd {shlex.quote(folder)} && {command}" if folder else command

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainmark.errors import OptionError, UserError, suggest
-from trainmark.plan import catalog, digests
+from trainmark.plan import catalog, digests, scripts
 from trainmark.plan.cases import TWIN
 from trainmark.plan.catalog import Definition
 from trainmark.plan.files import toml_source
@@ -31,7 +31,7 @@ class Selected:
 
 def select(plan: Plan, suite: Suite) -> dict[str, Entry]:
     """Return the suite entries to run, by name. A workload from outside the suite has no weight."""
-    entries = {} if plan.workloads else dict(suite.workloads)
+    entries = {} if plan.workloads or plan.script else dict(suite.workloads)
     for given in plan.workloads:
         if is_file_name(given):
             name, entry = Path(given).stem, Entry(workload=given, weight=0)
@@ -48,6 +48,7 @@ def select(plan: Plan, suite: Suite) -> dict[str, Entry]:
         else:
             name, entry = given, suite.workloads.get(given, Entry(weight=0))
         entries[name] = entry
+    entries |= scripts.entries_of(plan, {*suite.workloads, *catalog.built_in(), *entries})
     known = {name.lower(): name for name in (*suite.workloads, *entries)}
     for name in plan.skip:
         if name not in known:
@@ -55,6 +56,7 @@ def select(plan: Plan, suite: Suite) -> dict[str, Entry]:
         entries.pop(known[name], None)
     if not entries:
         raise OptionError("skip", "--skip leaves no workload to run. Skip fewer.")
+    scripts.require_sound(entries, plan)
     plan.check_size(len(entries) * (len(plan.hosts) if plan.each_host and plan.hosts else 1))
     for name, entry in entries.items():
         if entry.workload and is_file_name(entry.workload):
@@ -89,7 +91,7 @@ def program_digest(program: ExternalCommand) -> str:
 def _command(entry: Entry) -> Definition:
     """Return the definition of an external command. Its batch comes from its entry, if that has one."""
     return Definition(
-        definition=catalog.COMMAND,
+        definition=entry.script_path or catalog.COMMAND,
         summary=shlex.join(entry.command),
         unit=entry.counts,
         batch=dict.fromkeys(SIZES, 0),

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import shlex
 import sys
 import traceback
 from pathlib import Path
@@ -63,8 +64,7 @@ def load_class(path: Path, base: type[T], digest: str | None) -> type[T]:
 def _refusal_of_script(path: Path, base: type) -> BadInputError:
     name = base.__name__
     fix = (
-        f'To benchmark a script as it is, give a suite file a table with `command = "python {path.name}"` '
-        "and a `rate` pattern for the throughput that it prints, then run `trainmark run --suite FILE`. "
+        f'To benchmark a script as it is, run `trainmark run --script "{shlex.quote(str(path))} ARGS"`. '
         if base is Workload
         else ""
     )

@@ -86,6 +86,9 @@ class Command:
     folder: str
     starts_ranks: bool
     devices: list[tuple[str, str | None]]  # the host's, each with its id and its PCI address
+    is_script: bool = False  # the words are a Python file and its arguments, and its steps are hooked
+    items_per_step: int = 1  # of a script, on each rank
+    as_torchrun: bool = True  # a script gets torchrun's variables only if --ranks was given
 
 
 class Mode(Enum):

@@ -14,6 +14,7 @@ from trainmark.analysis.metrics.registry import RATE, Direction, Metric
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import MAX_TUNING, Score, score_of
+from trainmark.analysis.script_checks import precision_that_ran
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate, verdict
 from trainmark.errors import UserError
 from trainmark.plan.axes import WORK_AXES
@@ -134,6 +135,7 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
         if any(part.get("gathers_half_precision") for part in parts)
         else None,
         "peak for MFU": f"{peak.flops_per_second / 1e12:g} TFLOP/s" if peak else None,
+        "precision that ran": precision_that_ran(result.evidence),
         "unit": result.unit,
         "threads": str(result.threads) if result.threads else None,
         "data content": source.digest[:8] if source else None,

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from trainmark.analysis.finding import Finding
 from trainmark.analysis.results import CaseResult
+from trainmark.analysis.script_checks import precision_that_ran
 from trainmark.plan.cases import Case
 from trainmark.plan.compared_files import why_not_compared
+from trainmark.plan.options.script_options import STEPS
 from trainmark.store.artifacts.observations import UNNAMED_UNITS
 from trainmark.system.differences import Difference, between
 from trainmark.worker.params import split_params
@@ -35,6 +37,7 @@ def _conditions(result: CaseResult) -> dict[str, str | None]:
             result.evidence.get("applied", {}).get("micro_batch") or axes.micro_batch or "none"
         ),
         **{f"param {name}": value for name, value in split_params(axes.params).items()},
+        "precision that ran": precision_that_ran(result.evidence),
         "threads": str(result.threads),
         "number of weights": f"{weights:,}" if weights else None,
     }
@@ -53,6 +56,9 @@ def _sentences(first: Case, baseline: Case, file: Case) -> Iterator[str]:
     both = f"{baseline.workload} and {file.workload}"
     if baseline.definition.digest == file.definition.digest:
         yield f"The files {both} have the same text, so their ratio may show only noise."
+    elif file.definition.is_script or baseline.definition.is_script:
+        if (unit := file.definition.unit) in (STEPS, *UNNAMED_UNITS):
+            yield f"The ratio of {both} assumes that their {unit} are of the same size."
     elif file.definition.unit in UNNAMED_UNITS:
         yield (
             f"{both} both count {file.definition.unit}, and their ratio assumes that these are the same "

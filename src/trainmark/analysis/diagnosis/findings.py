@@ -9,6 +9,7 @@ from trainmark.analysis.diagnosis import (
     host_bound,
     other_load,
     placeholders,
+    scripts,
     stragglers,
     suspensions,
     techniques,
@@ -262,6 +263,7 @@ def of_case(case: Case, result: CaseResult, trials: Sequence[Trial], around: Sur
         measured += _measured_findings(case, result, trials, around.device, around.parallel_cases)
         case_findings += _case_findings(case, result, trials)
         case_findings += workload_checks.findings(case, trials)
+        case_findings += scripts.findings(case, trials, around.plan)
         case_findings += _rank_findings(result, trials, around.rdma_hosts)
     stated = [Finding(kind, message) for kind, message in (*case_findings, *_host_findings(result))]
     return list({(found.kind, found.message): found for found in (*measured, *stated)}.values())

@@ -28,6 +28,8 @@ class Loss:
 
 def summarise(case: Case, trials: Sequence[Trial]) -> list[Loss]:
     """Return the loss of each part for which every trial recorded one."""
+    if case.definition.is_script:  # its losses are its own
+        return []
     found = []
     for index, first in enumerate(trials[0].measurements[0].parts):
         is_counted = first.loss_at_steps is not None

@@ -31,9 +31,10 @@ def module_departures(plan: Plan, suite: Suite, run: Run, setup: Setup) -> Itera
     strategies = {os.path.basename(choice.definition): choice.definition for choice in plan.strategy}
     found: dict[tuple[LocalModule, str], None] = {}
     for case in setup.cases:
+        entry = entries.get(case.workload)
         buyers_files = {
             case.strategy.definition: strategies.get(os.path.basename(case.strategy.definition)),
-            case.definition.definition: entries[case.workload].workload if case.workload in entries else None,
+            case.definition.definition: (entry.workload or entry.script_path) if entry else None,
         }
         for trial in run.trials[case.id]:
             for file, module in imported_by(case, trial):

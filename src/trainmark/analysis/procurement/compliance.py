@@ -77,7 +77,7 @@ def _trials(run: Run, setup: Setup) -> Iterator[str]:
             windows = [measurement.window for measurement in trial.measurements]
             if trial.ending.status != Status.OK:
                 yield f"{case.id} is {trial.ending.status}: {trial.ending.reason}"
-            elif case.definition.program:
+            elif case.definition.program and not case.definition.is_script:
                 continue
             elif reason := first_failure(verify(case, setup.device, trial.measurements)):
                 yield f"{case.id} is recorded as ok, but {reason}"

@@ -84,6 +84,7 @@ class WholeWindows:
         refusals = self._refusals[cases[0].compared_as]
         reasons = {
             "--no-interleave was given": plan.no_interleave,
+            "a script cannot take turns": any(case.definition.is_script for case in cases),
             "an external command cannot take turns": cases[0].definition.program,
             "a soak must load the hardware without a break": plan.soak,
             "a run to an accuracy is timed between its tests": plan.tests_accuracy,

@@ -18,6 +18,7 @@ from pydantic import (
 
 from trainmark.plan.files import validation
 from trainmark.plan.options.param_values import BUILT_IN, INTERPRETER, NAME
+from trainmark.plan.options.script_options import ItemsPerStep, ScriptWords, unit_of
 from trainmark.plan.options.types import Command, Line
 from trainmark.worker.params import split_params
 
@@ -32,6 +33,7 @@ FORMATS = {
 }
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
+_KEYS_OF_SCRIPT = ("script", "items_per_step", "command", "folder", "map")
 
 
 def _pattern(text: str) -> str:
@@ -76,7 +78,9 @@ MappedWords = Annotated[Command, AfterValidator(_no_shell), AfterValidator(_no_p
 class ExternalCommand(validation.TomlTable):
     """A command to run as a workload, and how to read its throughput from its output."""
 
-    command: Annotated[Command, AfterValidator(_no_shell)] = []
+    script: ScriptWords = []  # a command that is a Python file, whose optimizer steps trainmark times
+    items_per_step: ItemsPerStep | None = None
+    command: Annotated[Command, AfterValidator(_no_shell)] = Field(default=[], validate_default=True)
     folder: str | None = Field(default=None, validate_default=True)  # in which it starts
     map: dict[str, dict[str, MappedWords]] = {}  # by placeholder and value: the words that stand for it
     starts_ranks: bool = False
@@ -88,6 +92,13 @@ class ExternalCommand(validation.TomlTable):
     sanity: Patterns = []
     forbid: Patterns = []
     unit: Unit | None = None
+
+    @field_validator("command")
+    @classmethod
+    def _take_script(cls, words: list[str], info: ValidationInfo) -> list[str]:
+        if (script := info.data.get("script")) and words not in ([], script):
+            raise ValueError("an entry has a `script` or a `command`. Remove one of them.")
+        return script or words
 
     @field_validator("folder")
     @classmethod
@@ -101,6 +112,12 @@ class ExternalCommand(validation.TomlTable):
             for name, model_field in ExternalCommand.model_fields.items()
             if getattr(self, name) != model_field.default
         ]
+        if self.script:
+            for name in (name for name in given if name not in _KEYS_OF_SCRIPT):
+                raise validation.KeyNameError(name, f"trainmark times a script itself. Remove `{name}`.")
+            return self
+        if self.items_per_step:
+            raise validation.KeyNameError("items_per_step", "it is for a script. Add `script`.")
         if given and not self.command:
             raise validation.KeyNameError(
                 given[0], f"`{given[0]}` is for an external command. Add `command`."
@@ -124,7 +141,15 @@ class ExternalCommand(validation.TomlTable):
     @property
     def counts(self) -> str:
         """The unit that the command's rate counts, such as images."""
+        if self.script:
+            return unit_of(self.items_per_step)
         return self.unit or FORMATS.get(self.format or "", "items")
+
+    @property
+    def script_path(self) -> str:
+        """The absolute path of `script`, or an empty text for any other command."""
+        path = os.path.expanduser("".join(self.script[:1]))
+        return path and os.path.normpath(os.path.join(self.folder or "", path))
 
     def takes(self, name: str) -> bool:
         """Return whether the command has the placeholder of this name, such as {batch}."""

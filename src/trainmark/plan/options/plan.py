@@ -15,6 +15,7 @@ from trainmark.plan.files.suite import BUILT_IN, is_suite_file, no_such_suite
 from trainmark.plan.options import limits
 from trainmark.plan.options.hostlist import Hosts
 from trainmark.plan.options.param_values import ParamValues
+from trainmark.plan.options.script_options import ItemsPerStep, Script
 from trainmark.plan.options.strategies import Link, Strategy
 from trainmark.plan.options.types import (
     Axis,
@@ -106,6 +107,8 @@ class Plan(validation.TomlTable):
     """The validated options of a run, before they are resolved for any hardware."""
 
     workloads: Repeated[WorkloadName] = []
+    script: Repeated[Script] = []
+    items_per_step: Annotated[list[ItemsPerStep], BeforeValidator(validation.as_list)] = []
     suite: str = "classic"
     skip: Axis[Name] = []
     size: Size | None = None

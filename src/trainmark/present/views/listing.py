@@ -62,7 +62,7 @@ def _listed(name: str, entry: Entry) -> ListedWorkload:
             unit=f"{entry.counts}/s" if entry.command else None,
             batch=entry.batch,
             precision=entry.precision,
-            precisions=[*PRECISIONS] if entry.takes("precision") or not entry.command else [],
+            precisions=[*PRECISIONS] if entry.takes("precision") or entry.script or not entry.command else [],
             reads=None,
             tags=entry.tags,
             summary=shlex.join(entry.command) or target,
