@@ -63,6 +63,11 @@ class Definition(BaseModel):
         return self.classifies or self.is_transformer or bool(self.architecture)
 
     @property
+    def is_script(self) -> bool:
+        """Whether it trains in a loop of its own. As for a command, `trains` is then false."""
+        return bool(self.program and self.program.script)
+
+    @property
     def takes_sweep(self) -> bool:
         return bool(self.sweep_batch)
 
@@ -76,6 +81,8 @@ class Definition(BaseModel):
 
     @property
     def has_precision(self) -> bool:
+        if self.is_script:  # it is checked against --precision even if it is not told of it
+            return True
         return self.has_model or self.multiplies or bool(self.program and self.program.takes("precision"))
 
 
