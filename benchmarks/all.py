@@ -9,6 +9,7 @@ NAMES = [
     "start_up",
     "quick_suite",
     "synthetic",
+    "script",
     "tuning",
     "telemetry",
     "suite_share",
@@ -24,6 +25,7 @@ NAMES = [
     "many_runs",
     "many_agents",
     "large_log",
+    "log_formats",
     "selftest",
 ]
 

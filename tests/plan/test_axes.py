@@ -8,7 +8,7 @@ from runs import plan_setup
 
 from trainmark.analysis import external
 from trainmark.launch.trials.specs import make_spec
-from trainmark.plan import cases
+from trainmark.plan import cases, expansion
 from trainmark.plan.axes import AXES, TABLE
 from trainmark.plan.cases import NOT_OURS, UNSTATED, Axes, case_id
 from trainmark.plan.options.layering import make_plan
@@ -27,12 +27,12 @@ UNUSUAL = Axes(
 
 def test_the_typed_records_match_the_table():
     defaults = vars(Axes("", 0, ""))
-    for name in ("largest_batch", "tool", "device_model"):  # a part of `batch`, and two of imported logs
+    for name in ("largest_batch", "tool", "device_model", "setting"):  # of `batch`, and of imported logs
         del defaults[name]
     assert defaults == {axis.name: axis.default for axis in TABLE}
 
     lists = {name for name, field in Plan.model_fields.items() if field.default == []}
-    assert lists - {"workloads", "skip", "hosts"} == set(AXES)
+    assert lists - {"workloads", "script", "items_per_step", "skip", "hosts"} == set(AXES)
 
     spec_defaults = {field.name: field.default for field in dataclasses.fields(Spec)}
     passed = {axis.name: axis for axis in TABLE if axis.to_spec}
@@ -70,6 +70,7 @@ def test_every_offered_value_has_an_id_of_its_own_and_is_accepted():
 
 def test_cases_that_would_share_a_folder_are_refused(monkeypatch):
     monkeypatch.setattr(cases, "TABLE", [axis for axis in TABLE if axis.name != "tuning"])
+    monkeypatch.setattr(expansion, "case_id", case_id.__wrapped__)  # or its cache would keep the wrong ids
     with pytest.raises(RuntimeError, match="Two cases have the id vae-"):
         plan_setup(workloads="vae", tuning="tuned,plain")
 

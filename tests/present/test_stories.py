@@ -91,7 +91,8 @@ def test_the_first_chart_holds_each_case_against_a_standard(tmp_path):
 
 def test_each_comparison_has_a_sentence_and_each_workload_its_own_axis(tmp_path):
     shown = page(compared_run(tmp_path / "run"))
-    assert shown.answer.startswith("batch 8 against batch 4: faster in 1, unclear in 1")
+    assert shown.answer.startswith("batch 8 against batch 4: ")
+    assert shown.answer.endswith("in 2 comparisons (1 faster, 1 unclear)")
     wlm, vae = shown.parts[0].lines
     assert wlm.startswith("wlm: batch 8 is 4.00 times as fast as batch 4")
     assert re.match(r"vae: batch 8 ran 1.10 times .*0.90 to 1.30.* unclear which is faster", vae)

@@ -16,6 +16,7 @@ from trainmark.analysis.metrics import (
     device_pairs,
     efficiency,
     input_pipeline,
+    latency,
     layouts,
     losses,
     registry,
@@ -32,6 +33,7 @@ from trainmark.analysis.metrics.communication import Communication
 from trainmark.analysis.metrics.device_pairs import DevicePairs
 from trainmark.analysis.metrics.efficiency import Efficiency
 from trainmark.analysis.metrics.input_pipeline import Input
+from trainmark.analysis.metrics.latency import Latency
 from trainmark.analysis.metrics.layouts import LayoutResult
 from trainmark.analysis.metrics.losses import Loss
 from trainmark.analysis.metrics.peaks import Peaks
@@ -135,10 +137,15 @@ class CaseResult:
     checkpoints: Checkpoints | None = None
     expectation: Expectation | None = None  # of a probe
     inference: bool = False  # it is never compared with training, or scored with it
+    latency: Latency | None = None  # of inference that trainmark timed
 
     @property
     def is_unverified(self) -> bool:
         return self.origin != Origin.MEASURED
+
+    def marked_unit(self, unit: str) -> str:
+        """Return a unit that says if it is of inference. Values in different units are never compared."""
+        return f"{unit} (inference)" if self.inference and unit else unit
 
     def values_of(self, metric: Metric) -> list[float]:
         """Return the metric's value in each round, or nothing if the case lacks the metric."""
@@ -152,7 +159,8 @@ class CaseResult:
             return f"{self.status}: {self.reason}"
         if metric.name == "mfu" and self.efficiency and self.efficiency.mfu_reason:
             return f"it has no mfu: {self.efficiency.mfu_reason}"
-        needs = "a case that trainmark measured itself" if self.is_unverified else metric.needs
+        is_only_ours = self.is_unverified and (not metric.in_logs or metric.name == "mfu")
+        needs = "a case that trainmark measured itself" if is_only_ours else metric.needs
         return f"it has no {metric.name}, which needs {needs}"
 
 
@@ -195,7 +203,9 @@ def _evidence(case: Case, device: str, trial: Trial) -> dict[str, Any]:
             for name, check in checks.items()
         },
         "window": vars(first.window),
-        "parameters": sum(part.parameters for part in first.parts),
+        "parameters": sum(
+            model.parameters for model in ([first.inference] if first.inference else first.parts)
+        ),
         "local_modules": modules_digest(trial),
         "applied": first.applied,
         "details": first.details,
@@ -223,9 +233,10 @@ def _verified(case: Case, trials: Sequence[Trial], plan: Plan, peaks: Peaks) -> 
         max(measurement.compile_seconds or 0.0 for measurement in trial.measurements) for trial in trials
     ]
     copies = zip(*(trial.measurements for trial in trials), strict=True) if case.axes.copies > 1 else ()
+    data_wait = min(1.0, statistics.median(input_pipeline.wait_shares(trials)))
     return {
         "verified": True,
-        "data_wait": min(1.0, statistics.median(input_pipeline.wait_shares(trials))),
+        "data_wait": None if case.definition.is_script else data_wait,
         "copy_rates": [
             statistics.median(process_rate(case, measurement) for measurement in copy) for copy in copies
         ],
@@ -237,6 +248,7 @@ def _verified(case: Case, trials: Sequence[Trial], plan: Plan, peaks: Peaks) -> 
         "efficiency": efficiency.summarise(trials, peaks, has_layout=bool(case.layout)),
         "telemetry": usage.summarise(case, trials),
         "steps": step_times.summarise(trials),
+        "latency": latency.summarise(case, trials),
         "sweep": sweep.summarise(case, trials),
         "shapes": shape_search.summarise(case, trials),
         "device_pairs": device_pairs.summarise(case, trials),
@@ -302,6 +314,8 @@ def summarise(case: Case, device: str, trials: Sequence[Trial], plan: Plan, peak
         inference=case.definition.is_inference,
         layout=layouts.summarise(case, trials, rates),
         xids=xids.summarise(device, trials),
-        metrics=registry.summarise(case, plan, [result.metrics for result in rounds if result.metrics]),
+        metrics=registry.summarise(
+            case, plan, [result.metrics for result in rounds if result.metrics], trials
+        ),
         **fields,
     )

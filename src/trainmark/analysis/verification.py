@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainmark.analysis import llm_checks
+from trainmark.analysis import llm_checks, param_evidence, script_checks
 from trainmark.plan.cases import Case
 from trainmark.plan.options.frameworks import TORCH
 from trainmark.worker import collective_sizes
@@ -176,6 +176,11 @@ def _trained(measurements: Measurements) -> Check:
             failures.append(
                 f"the loss scaler skipped {part.skipped_updates} of {updates} timed updates of {part.name}"
             )
+        elif not part.weights_changed and part.learning_rate == 0:
+            failures.append(
+                f"the weights of {part.name} did not change in the timed window, as its schedule had taken "
+                "the learning rate to zero; give the schedule more steps than any trial will take"
+            )
         elif not part.weights_changed:
             failures.append(f"the weights of {part.name} did not change in the timed window")
         elif why := _why_untrained(part):
@@ -186,6 +191,37 @@ def _trained(measurements: Measurements) -> Check:
         {**vars(part), "gradients": part.gradients and vars(part.gradients)} for part in measurements[0].parts
     ]
     return _judge(failures, parts=parts)
+
+
+def _outputs(measurements: Measurements) -> Check:
+    records = [measurement.inference for measurement in measurements if measurement.inference]
+    if not (outputs := sum(record.outputs for record in records)):
+        return Check("not applicable", "no module that build() set as an attribute returned floating point")
+    failures = []
+    if broken := sum(record.non_finite_outputs for record in records):
+        failures.append(f"{broken} of {outputs} inspected outputs of the model were not finite (NaN or inf)")
+    return _judge(failures, inspected_outputs=outputs)
+
+
+def _inference_checks(case: Case, measurements: Measurements) -> dict[str, Check]:
+    """Return the checks of a model that is run and not trained."""
+    if not (case.definition.is_inference and case.definition.has_model):
+        return {}
+    checks = {
+        "counted": _counted(measurements),
+        "trained": Check("not applicable", "it is inference"),
+        "outputs": _outputs(measurements),
+    }
+    if model := case.architecture:
+        needed = model.flops_per_token(case.axes.sequence) // 3  # backward has two products for each one
+        counted = llm_checks.flops_per_item(llm_checks.whole_steps(measurements)[-1])
+        is_wrong = abs(counted / needed - 1) > llm_checks.FLOPS_TOLERANCE
+        checks["model"] = _judge(
+            [f"a token got {counted:,.0f} FLOPs, where a forward pass needs {needed:,}"] if is_wrong else [],
+            flops_per_token=counted,
+            needed_flops_per_token=needed,
+        )
+    return checks
 
 
 def _distributed(case: Case, device: str, measurements: Measurements) -> Check:
@@ -335,6 +371,39 @@ def _layout_checks(case: Case, measurements: Measurements) -> dict[str, Check]:
     return checks
 
 
+def _params(case: Case, measurements: Measurements) -> dict[str, Check]:
+    """Check that the workload read each param of the case. A case that has none has no such check."""
+    if not case.axes.params or case.definition.is_script:  # which gets them in its arguments
+        return {}
+    read = param_evidence.values_read(measurements)
+    return {"params": _judge(param_evidence.unread(case, measurements), read=read)}
+
+
+def _of_script(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
+    """Return the checks that differ for a script."""
+    if not case.definition.is_script:
+        return {}
+    ranks, shares = case.axes.ranks, script_checks.precision_shares(measurements)
+    precision = _precision(case, measurements)
+    if not case.axes.precision:
+        precision = Check("not applicable", "no precision was asked for", {"shares": shares})
+    elif case.axes.precision == FP8:
+        precision = _judge([*script_checks.wrong_fp8(measurements)], **precision.facts)
+    met = _distributed(case, device, measurements)
+    checks = {
+        "counted": _judge([*script_checks.idle_steps(measurements)] if shares else []),
+        "precision": precision,
+        "device": _device(measurements),
+        "trained": _trained(measurements),
+    }
+    if (failures := [*script_checks.separate_ranks(ranks, measurements)]) or case.processes > 1:
+        facts = {**met.facts, "parameters_equal": script_checks.parameters_equal(ranks, measurements)}
+        checks["distributed"] = _judge([*failures, *filter(None, [met.reason])], **facts)
+    if graphs := max((measurement.compiled_graphs or (0, 0))[1] for measurement in measurements):
+        checks["compiled"] = _judge([*script_checks.recompilations(measurements)], graphs=graphs)
+    return checks
+
+
 def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Check]:
     """Run every check on one trial's measurements, and return the results by name."""
     is_max = case.axes.tuning == "max"
@@ -371,7 +440,10 @@ def verify(case: Case, device: str, measurements: Measurements) -> dict[str, Che
             else Check("not applicable", "max applied nothing" if is_max else "max was not asked for")
         ),
         "input": _input(case, measurements),
+        **_of_script(case, device, measurements),
         **_layout_checks(case, measurements),
+        **_params(case, measurements),
+        **_inference_checks(case, measurements),
     }
 
 

@@ -12,8 +12,8 @@ COMMAND_GROUPS = {
     "Prepare": ("doctor", "list", "data"),
 }
 OPTION_GROUPS = {
-    "What to run": "suite skip size device plan",
-    "What to compare": "batch precision ranks tuning strategy link_rate framework cudnn stack data loader",
+    "What to run": "suite skip script items_per_step forward_only size device plan",
+    "What to compare": "batch precision ranks tuning strategy link_rate framework cudnn stack data loader param",
     "Large language models": "tp pp ep shard sequence recompute layers",
     "Dividing the work": "copies global_batch micro_batch ranks_per_node",
     "How long to measure": "quick rounds seconds steps timeout no_interleave seed",
@@ -33,6 +33,7 @@ EXAMPLES = {
     "run": {
         "run --quick": "A one-minute look at this machine.",
         "run resnet18 --precision fp32,bf16": "Compare two precisions.",
+        'run --script "train.py --lr 0.1"': "Time and verify your own script, unchanged.",
         "run gpt --ranks 1,2,4,8": "Measure scaling.",
         "run llama8b --dry-run --gpu h100-sxm": "Plan for a card, on a login node.",
     },

@@ -45,9 +45,18 @@ PLAN = {
         ),
     ],
     **{name: list_option(axis.metavar, axis.help, name) for name, axis in AXES.items()},
+    "param": list_option(
+        "NAME=VALUE,...", "Axis of your own: self.param(NAME, default) in a file, or {NAME} in a command."
+    ),
     "layers": value_option("N", "Cut a large language model down to this many layers."),
     "sweep": switch(
         "--sweep", "Time a collective at every size up to --batch, and find matmul's best shape."
+    ),
+    "script": list_option(
+        '"FILE ARGS"', "An unchanged PyTorch training script, whose optimizer steps are timed and verified."
+    ),
+    "items_per_step": list_option(
+        "N", 'What a step of --script holds on one rank, such as 64 or "{batch}*512 tokens".'
     ),
     "soak": value_option(
         "TIME", "Train each case for this long, such as 30m, to see whether the rate holds."
@@ -56,6 +65,7 @@ PLAN = {
     "target_accuracy": value_option("SHARE", "Train until this accuracy on held-out images, such as 0.88."),
     "epochs": value_option("N", "Train for this many passes over --data, testing on held-out images."),
     "keep_weights": switch("--keep-weights", "Keep the first round's trained model, for `inspect`."),
+    "forward_only": switch("--forward-only", "Time inference of the built-in classifiers and transformers."),
     "cold": switch("--cold", "Keep images out of the page cache, to measure storage."),
     "scratch": value_option("DIR", "A folder on the storage that `checkpoint` measures."),
     "global_batch": value_option("N", "Split this batch over the data-parallel replicas: strong scaling."),

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainmark.cli.options import check_resume
@@ -46,7 +46,11 @@ def run(
     shard: Values[int] | None = None,
     sequence: Values[int] | None = None,
     recompute: Values[str] | None = None,
+    param: Mapping[str, Values[str | float]] | None = None,
     # What runs.
+    script: Values[str] | None = None,
+    items_per_step: Values[int | str] | None = None,
+    forward_only: bool | None = None,
     suite: PathLike | None = None,
     skip: Values[str] | None = None,
     size: str | None = None,

@@ -20,6 +20,10 @@ def _trains(definition: "Definition") -> bool:
     return definition.trains
 
 
+def _has_model(definition: "Definition") -> bool:
+    return definition.has_model
+
+
 def _always(definition: "Definition") -> bool:
     return True
 
@@ -34,7 +38,8 @@ class AxisRule(NamedTuple):
     name: str
     default: Any
     # What a value other than the default adds to a case's id. It may hold {value} as it is, {slug} for free
-    # text, {spelled} for free text that stays readable like ddp:0.5, or {dotted} for a name with a colon.
+    # text, {spelled} for free text that stays readable like ddp:0.5, {dotted} for a name with a colon, or
+    # {params} for names with their values.
     id_part: str
     # These four describe the option that takes a list. A field that has one value in a run has none.
     label: str = ""
@@ -42,7 +47,7 @@ class AxisRule(NamedTuple):
     help: str = ""
     choices: tuple[str, ...] = ()  # what the web form offers, unless it looks the values up
     # A workload to which it does not apply runs once, at the default.
-    applies: Callable[["Definition"], bool] = _trains
+    applies: Callable[["Definition"], bool] = _has_model
     changes_work: bool = True  # scores that differ in it are not of the same work
     of_our_loop: bool = True  # an external command ignores it, and an imported log does not state it
     torch_only: str = ""  # the words for its other values, if only PyTorch can run them
@@ -135,6 +140,7 @@ TABLE = (
         label="Strategy",
         metavar="NAME[:MB],...",
         help="Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, none or your own .py file.",
+        applies=_trains,
         to_spec=None,
     ),
     AxisRule(
@@ -211,6 +217,7 @@ TABLE = (
         label="Replicas in an FSDP group",
         metavar="N,...",
         help="Axis: data-parallel replicas in one FSDP group. Fewer than all is HSDP.",
+        applies=_trains,
         changes_work=False,
         torch_only="--shard or --tp",
     ),
@@ -237,6 +244,8 @@ TABLE = (
     ),
     _single("layers", None, "layers{value}", in_spec=False, changes_work=True),
     _single("sweep", False, "sweep", in_spec=True, changes_work=True),
+    _single("params", "", "{params}", in_spec=True, changes_work=True),  # each of them can vary by itself
+    _single("forward_only", False, "forward", in_spec=True, changes_work=True),
 )
 
 # The axes that a plan can vary.
@@ -246,6 +255,12 @@ WORK_AXES = tuple(axis.name for axis in TABLE if axis.changes_work)
 # How a step is divided. For a large language model, the planner chooses those that are not given.
 LAYOUT_AXES = ("tp", "pp", "ep", "shard", "recompute")
 TORCH_ONLY_AXES = tuple(axis for axis in TABLE if axis.torch_only)
+PARAM_PREFIX = "param."
+
+
+def param_axis(name: str) -> str:
+    """Return the name of the axis along which a param varies. A param may be called `tp`, like an axis."""
+    return PARAM_PREFIX + name
 
 
 def starting_with(*names: str) -> list[AxisRule]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainmark.errors import OptionError, UserError
-from trainmark.plan import catalog
-from trainmark.plan.axes import AXES, WORK_AXES, starting_with
+from trainmark.plan import catalog, inference, params
+from trainmark.plan.axes import AXES, WORK_AXES, param_axis, starting_with
 from trainmark.plan.case_data import data_of, source_of
 from trainmark.plan.cases import NOT_OURS, Axes, Case, Value, case_id, require_unique_ids
 from trainmark.plan.catalog import Definition
 from trainmark.plan.checkpoints import NO_SCRATCH, uses_scratch
+from trainmark.plan.compared_files import with_baseline_files
 from trainmark.plan.files.suite import Entry
 from trainmark.plan.llm import layouts
 from trainmark.plan.llm.layouts import Placed
@@ -20,8 +21,10 @@ from trainmark.plan.options.plan import Plan
 from trainmark.plan.options.strategies import DDP, UNSHAPED, StrategyChoice
 from trainmark.plan.options.types import GENERATED, LARGEST, SYNTHETIC
 from trainmark.plan.placement import Node
+from trainmark.plan.scripts import settled
 from trainmark.plan.selection import Selected, file_digest, twin_of
 from trainmark.plan.unsupported import why_not_on_host, why_unsupported
+from trainmark.worker.params import join_params
 from trainmark.worker.protocol import Source, is_file_name
 
 # The last axis changes fastest from one case to the next.
@@ -72,6 +75,7 @@ class _WorkloadMatrix:
         device: str,
         nodes: Sequence[Node],
         sources: Mapping[str, Source],
+        param_values: Mapping[str, Sequence[str]],
     ) -> None:
         self._workload, self._plan, self._size, self._nodes = workload, plan, size, nodes
         definition, entry, trains = workload.definition, workload.entry, workload.definition.trains
@@ -124,7 +128,7 @@ class _WorkloadMatrix:
         smaller = [
             batch for batch in definition.smaller_batches if batch < default_batch and not has_one_batch
         ]
-        batches = [batch for batch in plan.batch if trains or str(batch) != LARGEST]
+        batches = [batch for batch in plan.batch if definition.has_model or str(batch) != LARGEST]
         self._is_batched = not definition.program or definition.program.takes("batch")
         if definition.program and self._is_batched:
             batches = _batches_of_command(workload, batches or [default_batch], plan, size)
@@ -148,6 +152,8 @@ class _WorkloadMatrix:
             strategy=list(self._strategies),
         )
         self._values = {axis: values or [self._defaults[axis]] for axis, values in given.items()}
+        self._param_names = list(param_values)
+        self._values |= {param_axis(name): values for name, values in param_values.items()}
         # The cases that a workload runs unasked are all in one score, so they share its weight.
         self._weight = entry.weight / (len(ranks) if self._scales_ranks else 1)
         self._weight /= 1 if batches else len(self._own_batches)
@@ -182,6 +188,7 @@ class _WorkloadMatrix:
     def _case(self, chosen: dict[str, Any], placed: Placed | None = None) -> Case:
         workload, plan = self._workload, self._plan
         varied = {axis: value for axis, value in chosen.items() if len(self._values[axis]) > 1}
+        own_params = {name: chosen.pop(param_axis(name)) for name in self._param_names}
         is_largest = chosen["batch"] == LARGEST
         chosen["batch"] = (
             self._defaults["batch"] if is_largest else chosen["batch"]
@@ -197,8 +204,10 @@ class _WorkloadMatrix:
             global_batch=plan.global_batch if self._is_batched else None,
             host=self._nodes[0].name if plan.each_host else None,
             cold=plan.cold and chosen["data"] in self._streamed,
+            forward_only=plan.forward_only and self._definition.takes_forward_only,
             layers=self._layers,
             sweep=self._sweeps,
+            params=join_params(own_params),
             **chosen,
         )
         takes_micro_batch = self._definition.trains and not placed
@@ -220,6 +229,7 @@ class _WorkloadMatrix:
             "epochs": plan.tests_accuracy,
             "layers": axes.layers,
             "sweep": axes.sweep != workload.entry.sweep,
+            "params": any([value] != workload.entry.param.get(name) for name, value in own_params.items()),
         }
         if not self._definition.architecture:
             departures.update(shard=axes.shard, tp=axes.tp > 1, recompute=axes.recompute not in ("", "none"))
@@ -229,6 +239,8 @@ class _WorkloadMatrix:
         if uses_scratch(self._definition) and not plan.scratch:
             unsupported = NO_SCRATCH
         too_large = placed.too_large if placed and not unsupported else None
+        if not (unsupported or placed):
+            too_large = inference.why_too_large(axes, self._definition, self._nodes[0], self._device)
         source = self._source_names[axes.data]
         if program := self._definition.program:
             axes = dataclasses.replace(axes, **NOT_OURS)
@@ -238,6 +250,8 @@ class _WorkloadMatrix:
                 and not (program.takes("ranks") or program.takes("hosts"))
             ):
                 unsupported = "its command starts its own ranks, and has no {ranks} to tell it how many"
+            values = params.placeholder_values(axes, self._device, plan.seed)
+            unsupported = params.why_unmapped(workload.name, program, values) or unsupported
         return Case(
             id=case_id(workload.name, axes),
             workload=workload.name,
@@ -297,6 +311,7 @@ def expand(
 
     A workload's first case has the baseline's value on every axis.
     """
+    selected = [inference.as_planned(workload, plan) for workload in selected]
     selected = [*selected, *map(twin_of, selected if plan.twins else ())]
     groups = _each_host(nodes) if plan.each_host else [list(nodes)]
     plan.check_size(len(groups) * len(selected))
@@ -313,10 +328,11 @@ def expand(
                 "`trainmark list` shows what each one reads.",
             )
     cases = [
-        case
-        for workload in selected
+        settled(case)
+        for workload, values in [(workload, params.values_of(workload, plan)) for workload in selected]
         for group in groups
-        for case in _WorkloadMatrix(workload, plan, size, device, group, sources).cases()
+        for case in _WorkloadMatrix(workload, plan, size, device, group, sources, values).cases()
     ]
     require_unique_ids(cases)
-    return cases
+    params.require_distinct_commands(cases, device, plan.seed)
+    return with_baseline_files(cases, plan)

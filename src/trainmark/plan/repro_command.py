@@ -6,6 +6,8 @@ from trainmark.plan.axes import LAYOUT_AXES, starting_with
 from trainmark.plan.cases import TWIN, Case
 from trainmark.plan.checkpoints import uses_scratch
 from trainmark.plan.options.plan import Plan
+from trainmark.plan.scripts import repeat_options
+from trainmark.worker.params import split_params
 
 # These have no default that holds for every workload, so each is written in a way of its own.
 _SPECIAL_AXES = ("batch", "precision", "ranks", "data", "sequence", *LAYOUT_AXES)
@@ -36,7 +38,7 @@ def _layout_options(case: Case) -> dict[str, object]:
     """Return every value of a case's layout, so that nothing is chosen again."""
     axes, model = case.axes, case.definition.architecture
     options = {name: getattr(axes, name) or None for name in (*LAYOUT_AXES, "sequence", "layers")}
-    if model:  # without accumulation the micro-batch is the batch
+    if model and case.layout:  # without accumulation the micro-batch is the batch
         options.update(micro_batch=axes.micro_batch or axes.batch)
     takes = {"tp": case.definition.has_tensor_parallel_plan, "pp": model, "ep": model and model.experts}
     return {name: value for name, value in options.items() if takes.get(name, True)}
@@ -53,7 +55,7 @@ def _work_options(case: Case, plan: Plan, device: str) -> dict[str, object]:
         "size": axes.size,
         **({"global_batch": axes.global_batch} if axes.global_batch else {"batch": axes.batch or None}),
         "precision": axes.precision,
-        "ranks": axes.ranks,
+        "ranks": None if case.definition.is_script and not plan.ranks else axes.ranks,
         "copies": axes.copies if axes.ranks == 1 and (device != "cpu" or axes.copies > 1) else None,
         **{
             axis.name: getattr(axes, axis.name)
@@ -61,6 +63,7 @@ def _work_options(case: Case, plan: Plan, device: str) -> dict[str, object]:
             if plan.site or getattr(axes, axis.name) != axis.default or axis.name in case.modified
         },
         "cold": axes.cold,
+        "forward_only": axes.forward_only,
         "scratch": plan.scratch if uses_scratch(case.definition) else None,
         "sweep": axes.sweep,
         "micro_batch": axes.micro_batch,
@@ -96,6 +99,8 @@ def command_for(case: Case, plan: Plan, device: str) -> str:
         for dataset in plan.data
         if dataset.name == name
     ]
-    return shlex.join(
-        ["trainmark", "run", workload, *_flags({**_work_options(case, plan, device), **where}), *data]
-    )
+    params = [f"--param={name}={value}" for name, value in split_params(axes.params).items()]
+    folder, names = repeat_options(case, plan) or (None, [workload])
+    flags = _flags({**_work_options(case, plan, device), **where})
+    command = shlex.join(["trainmark", "run", *names, *flags, *data, *params])
+    return f"cd {shlex.quote(folder)} && {command}" if folder else command

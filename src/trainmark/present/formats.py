@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from trainmark.analysis.bulky import NOT_IN_JSON, Deferred
 from trainmark.plan.cases import Axes
 from trainmark.present.document import Document, Table, as_markdown, as_text, plain
+from trainmark.worker.params import split_params
 
 if TYPE_CHECKING:
     from trainmark.present.html.blocks import Page
@@ -44,12 +45,16 @@ def _shown_fields(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in shown}
 
 
+def _axes_fields(axes: Axes) -> dict[str, Any]:
+    return {**axes.stated(), "params": split_params(axes.params) or None}
+
+
 def as_plain(value: Any) -> Any:
     """Convert a record to dicts, lists and scalars that can be written as JSON."""
     if isinstance(value, Deferred):
         return as_plain(value.value)
     if isinstance(value, Axes):
-        return value.stated()
+        return _axes_fields(value)
     if dataclasses.is_dataclass(value):
         return {name: as_plain(item) for name, item in _shown_fields(value).items()}
     if isinstance(value, dict):
@@ -58,7 +63,7 @@ def as_plain(value: Any) -> Any:
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
-    return record.stated() if isinstance(record, Axes) else vars(record)
+    return _axes_fields(record) if isinstance(record, Axes) else vars(record)
 
 
 def _one_line(record: Any) -> str:

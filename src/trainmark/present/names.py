@@ -1,22 +1,34 @@
 """Names cases by what differs between them."""
 
 import collections
+import os
 from collections.abc import Sequence
 
 from trainmark.analysis.results import CaseResult
+from trainmark.plan.axes import PARAM_PREFIX, param_axis
+from trainmark.worker.params import split_params
 
-_MAX_VALUE_LENGTH = 22
+_MAX_PATH_LENGTH = 22
 _NAMED_AXES = ("cudnn", "link_rate", "recompute", "loader", "stack")  # whose values do not explain themselves
 
 
 def describe_value(axis: str, value: object) -> str:
     """Format an axis value for a label, with the axis's name where the value alone is unclear."""
-    text = str(value) if len(str(value)) <= _MAX_VALUE_LENGTH else f"…{str(value)[-_MAX_VALUE_LENGTH:]}"
+    text = str(value)
+    if os.sep in text and len(text) > _MAX_PATH_LENGTH:
+        text = f"…{text[-_MAX_PATH_LENGTH:]}"
+    if axis.startswith(PARAM_PREFIX):
+        return f"{axis.removeprefix(PARAM_PREFIX)} {text}"
     if axis == "ranks":
         return "1 rank" if value == 1 else f"{value} ranks"
     if isinstance(value, bool):
         return f"{'' if value else 'no '}{axis.replace('_', ' ')}"
     return f"{axis.replace('_', ' ')} {text}" if not isinstance(value, str) or axis in _NAMED_AXES else text
+
+
+def _values_by_axis(case: CaseResult) -> dict[str, object]:
+    params = {param_axis(name): value for name, value in split_params(case.axes.params).items()}
+    return {**case.axes.stated(), "params": None, **params}
 
 
 def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str, str]:
@@ -25,11 +37,13 @@ def places(cases: Sequence[CaseResult], without: Sequence[str] = ()) -> dict[str
     for case in cases:
         blocks[case.workload].append(case)
     for block in blocks.values():
-        rows = [case.axes.stated() for case in block]
-        varied = [axis for axis in rows[0] if axis not in without and len({row[axis] for row in rows}) > 1]
+        rows = [*map(_values_by_axis, block)]
+        varied = [
+            axis for axis in rows[0] if axis not in without and len({row.get(axis) for row in rows}) > 1
+        ]
         for case, row in zip(block, rows, strict=True):
             variants[case.id] = ", ".join(
-                describe_value(axis, row[axis]) for axis in varied if row[axis] is not None
+                describe_value(axis, row[axis]) for axis in varied if row.get(axis) is not None
             )
     return variants
 

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import shlex
 import sys
 import traceback
 from pathlib import Path
@@ -63,8 +64,7 @@ def load_class(path: Path, base: type[T], digest: str | None) -> type[T]:
 def _refusal_of_script(path: Path, base: type) -> BadInputError:
     name = base.__name__
     fix = (
-        f'To benchmark a script as it is, give a suite file a table with `command = "python {path.name}"` '
-        "and a `rate` pattern for the throughput that it prints, then run `trainmark run --suite FILE`. "
+        f'To benchmark a script as it is, run `trainmark run --script "{shlex.quote(str(path))} ARGS"`. '
         if base is Workload
         else ""
     )
@@ -114,6 +114,7 @@ def describe(definition: str) -> Description:
         '`reads` must be "images", "text", "pairs" or None': (
             workload.reads not in ("images", "text", "pairs", None)
         ),
+        "`trains` must be True or False": not isinstance(workload.trains, bool),
         "the workload needs a method step(self, batch, trainer)": workload.step is Workload.step,
     }
     for problem, present in problems.items():
@@ -126,5 +127,7 @@ def describe(definition: str) -> Description:
         reads=workload.reads,
         summary=(workload.__doc__ or "").strip().partition("\n")[0],
         splits="exactly" if workload.splits_exactly else "inexactly",
-        has_tensor_parallel_plan=workload.tensor_parallel_plan is not Workload.tensor_parallel_plan,
+        has_tensor_parallel_plan=workload.trains
+        and workload.tensor_parallel_plan is not Workload.tensor_parallel_plan,
+        trains=workload.trains,
     )

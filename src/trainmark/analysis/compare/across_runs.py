@@ -14,6 +14,7 @@ from trainmark.analysis.metrics.registry import RATE, Direction, Metric
 from trainmark.analysis.report import Report, make_report
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.score import MAX_TUNING, Score, score_of
+from trainmark.analysis.script_checks import precision_that_ran
 from trainmark.analysis.stats import UNPAIRED_MARGIN, Estimate, verdict
 from trainmark.errors import UserError
 from trainmark.plan.axes import WORK_AXES
@@ -64,6 +65,7 @@ class CaseComparison:
     baseline_value: Estimate | None = None  # of the metric that is compared, in `unit`
     other_value: Estimate | None = None
     may_be_chance: bool = False  # its clear verdict is too weak for so many cases
+    inference: bool = False  # every case that is present is inference
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
         if any(part.get("gathers_half_precision") for part in parts)
         else None,
         "peak for MFU": f"{peak.flops_per_second / 1e12:g} TFLOP/s" if peak else None,
+        "precision that ran": precision_that_ran(result.evidence),
         "unit": result.unit,
         "threads": str(result.threads) if result.threads else None,
         "data content": source.digest[:8] if source else None,
@@ -145,6 +148,8 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
 
 def _why_unlike(before: CaseResult, after: CaseResult, units: Collection[str]) -> str | None:
     """Return why the cases count different things, or None. Unnamed items may be any of `units`."""
+    if before.inference != after.inference:
+        return f"only the {'first' if before.inference else 'second'} is inference, so they are not compared"
     first, second = (case.unit.removesuffix("/s") for case in (before, after))
     meanings = [named for named, other in ((first, second), (second, first)) if other in UNNAMED_UNITS]
     if first == second or any(named in units for named in meanings):
@@ -157,13 +162,15 @@ def _values(
     before: CaseResult, after: CaseResult, metric: Metric, units: Collection[str]
 ) -> SharedRates | str:
     """Return both cases' values of the metric, or the reason they are not comparable."""
-    if reason := _why_unlike(before, after, units):
+    if metric.counts_items and (reason := _why_unlike(before, after, units)):
         return reason
-    if before.origin == after.origin == Origin.IMPORTED:
+    if metric is RATE and before.origin == after.origin == Origin.IMPORTED:
         return shared_rates(before.observations, after.observations) or "the logs have no step in common"
     first_unit, second_unit = (case.metrics[metric.name].unit for case in (before, after))
     if metric is not RATE and first_unit != second_unit:
         return f"the first is in {first_unit} and the second in {second_unit}"
+    if any(case.metrics[metric.name].better != metric.better for case in (before, after)):
+        return f"a {metric.better} {metric.name} is not better in both"
     if metric.differs_on_cpu and ("cpu" in before.devices) != ("cpu" in after.devices):
         return f"only one ran on a CPU, where {metric.name} measures something else"
     values = SharedRates(before.values_of(metric), after.values_of(metric))
@@ -219,6 +226,7 @@ def _compare(
         differences=[],
         verified=not any(case.is_unverified for case in present),
         cut_short=any(case.cut_short for case in present),
+        inference=all(case.inference for case in present),
         baseline_value=_estimate(before, metric),
         other_value=_estimate(after, metric),
     )
@@ -283,6 +291,10 @@ def _compare_scores(
 ) -> ScoreComparison | None:
     weights = [{case.workload: case.weight for case in run.cases if case.weight} for run in (baseline, other)]
     is_imported = baseline.is_imported or other.is_imported
+    if any(
+        case.inference and case.workload in (weights[0] | weights[1]) for case in baseline.cases + other.cases
+    ):
+        return None  # only one of the scores has that workload
     if not (baseline.score and other.score) or (is_imported and weights[0] != weights[1]):
         return None
     if is_imported and not all(comparison.ratio for comparison in cases if comparison.workload in weights[0]):
@@ -353,7 +365,9 @@ def _compare_shared_scores(
     weights = {
         name: entry.weight for suite in suites for name, entry in suite.workloads.items() if entry.weight
     }
-    left_out = [name for name in weights if name not in shared]
+    trained = {case.workload for report in reports for case in report.cases if not case.inference}
+    unscored = {case.workload for report in reports for case in report.cases} - trained
+    left_out = [name for name in weights if name not in shared and name not in unscored]
     shared_weight = sum(case.weight for case in members[0])
     share = shared_weight / (shared_weight + sum(weights[name] for name in left_out))
     return SharedScoreComparison(**vars(comparison), workloads=shared, left_out=left_out, weight_share=share)
@@ -376,7 +390,11 @@ def compare_runs(
     matched = list(match_cases(first.cases, second.cases))
     cases = [_compare(*pair, setups, metric, len(matched), units) for pair in matched]
     if not (common := [case for case in cases if case.baseline_case and case.other_case]):
-        raise UserError("The runs have no case in common. Compare runs of the same workloads and axes.")
+        kinds = [{case.inference for case in report.cases} for report in (first, second)]
+        rule = " Inference is never compared with training." if kinds[0] != kinds[1] else ""
+        raise UserError(
+            f"The runs have no case in common.{rule} Compare runs of the same workloads and axes."
+        )
     if metric is not RATE and not any(case.ratio for case in common):
         raise UserError(
             f"No case can be compared by {metric.name}. For {common[0].baseline_case}, {common[0].reason}. "

@@ -8,6 +8,8 @@ from trainmark.analysis import external, packages
 from trainmark.analysis.diagnosis import (
     host_bound,
     other_load,
+    placeholders,
+    scripts,
     stragglers,
     suspensions,
     techniques,
@@ -115,10 +117,9 @@ def _case_findings(case: Case, result: CaseResult, trials: Sequence[Trial]) -> I
         and not first.applied.get("fused_optimizer")
         and first.parts
     ):
-        yield (
-            "synchronises",
-            "This PyTorch has no fused optimizer here, so loss scaling waits for the device.",
-        )
+        is_own = "optimizers" in first.applied
+        cause = "The optimizer is not fused" if is_own else "This PyTorch has no fused optimizer here"
+        yield "synchronises", f"{cause}, so loss scaling waits for the device."
     if len({trial.measurements[0].threads for trial in trials}) > 1:
         yield "threads", "The rounds ran with different numbers of threads."
     if names := sorted(
@@ -252,6 +253,7 @@ def of_case(case: Case, result: CaseResult, trials: Sequence[Trial], around: Sur
     """Return the findings about one case, each once."""
     case_findings = [("memory", describe_fit(case.fit))] if case.fit else []
     case_findings += layouts.findings(case)
+    case_findings += placeholders.findings(case, result)
     case_findings += suspensions.findings(trials)
     measured: list[Finding] = []
     if result.is_unverified:
@@ -264,6 +266,7 @@ def of_case(case: Case, result: CaseResult, trials: Sequence[Trial], around: Sur
         measured += _measured_findings(case, result, trials, around.device, around.parallel_cases)
         case_findings += _case_findings(case, result, trials)
         case_findings += workload_checks.findings(case, trials)
+        case_findings += scripts.findings(case, trials, around.plan)
         case_findings += _rank_findings(result, trials, around.rdma_hosts)
     stated = [Finding(kind, message) for kind, message in (*case_findings, *_host_findings(result))]
     return list({(found.kind, found.message): found for found in (*measured, *stated)}.values())

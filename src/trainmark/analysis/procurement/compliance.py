@@ -46,7 +46,9 @@ def _cases(plan: Plan, suite: Suite, setup: Setup) -> Iterator[str]:
         if not known:
             return Description()
         fields = (known.unit, known.batch, known.precision, known.reads)
-        return Description(*fields, has_tensor_parallel_plan=known.has_tensor_parallel_plan)
+        return Description(
+            *fields, has_tensor_parallel_plan=known.has_tensor_parallel_plan, trains=known.trains
+        )
 
     assert setup.platform
     try:
@@ -77,7 +79,7 @@ def _trials(run: Run, setup: Setup) -> Iterator[str]:
             windows = [measurement.window for measurement in trial.measurements]
             if trial.ending.status != Status.OK:
                 yield f"{case.id} is {trial.ending.status}: {trial.ending.reason}"
-            elif case.definition.program:
+            elif case.definition.program and not case.definition.is_script:
                 continue
             elif reason := first_failure(verify(case, setup.device, trial.measurements)):
                 yield f"{case.id} is recorded as ok, but {reason}"

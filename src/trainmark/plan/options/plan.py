@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from trainmark.plan.axes import AXES, starting_with
+from trainmark.plan.axes import AXES, param_axis, starting_with
 from trainmark.plan.files import validation
 from trainmark.plan.files.suite import BUILT_IN, is_suite_file, no_such_suite
 from trainmark.plan.options import limits
 from trainmark.plan.options.hostlist import Hosts
+from trainmark.plan.options.param_values import ParamValues
+from trainmark.plan.options.script_options import ItemsPerStep, Script
 from trainmark.plan.options.strategies import Link, Strategy
 from trainmark.plan.options.types import (
     Axis,
@@ -105,6 +107,8 @@ class Plan(validation.TomlTable):
     """The validated options of a run, before they are resolved for any hardware."""
 
     workloads: Repeated[WorkloadName] = []
+    script: Repeated[Script] = []
+    items_per_step: Annotated[list[ItemsPerStep], BeforeValidator(validation.as_list)] = []
     suite: str = "classic"
     skip: Axis[Name] = []
     size: Size | None = None
@@ -131,12 +135,14 @@ class Plan(validation.TomlTable):
     shard: Axis[Ranks] = []
     sequence: Axis[Annotated[Count, Field(ge=2, le=2**24)]] = []
     recompute: Axis[Annotated[str, validation.one_of(AXES["recompute"].choices)]] = []
+    param: ParamValues = {}
     layers: Count | None = None
     sweep: bool = False
     soak: Annotated[str, BeforeValidator(_duration)] | None = None
     profile: bool = False
     scratch: FilePath | None = None
     keep_weights: bool = False
+    forward_only: bool = False
     global_batch: Count | None = None
     micro_batch: Count | None = None
     ranks_per_node: Ranks | None = None
@@ -182,6 +188,7 @@ class Plan(validation.TomlTable):
     def varied_axes(self) -> dict[str, Sequence[int | str]]:
         """Return the axes that have several values, in the order in which scores are listed."""
         asked = {axis.name: self.values_of(axis.name) for axis in _SCORE_ORDER}
+        asked |= {param_axis(name): [*values] for name, values in self.param.items()}
         return {name: values for name, values in asked.items() if len(values) > 1}
 
     def check_size(self, blocks: int) -> None:

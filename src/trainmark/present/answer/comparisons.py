@@ -3,11 +3,12 @@
 import collections
 from collections.abc import Sequence
 
+from trainmark.analysis.compare.files import WORKLOAD
 from trainmark.analysis.compare.paired import MARGIN, Comparison
 from trainmark.analysis.report import Report
 from trainmark.analysis.stats import MIN_ROUNDS, UNPAIRED_MARGIN, Estimate
 from trainmark.present.document import count, shown_verdict
-from trainmark.present.names import case_names, describe_value
+from trainmark.present.names import case_names, describe_value, places
 
 _VERDICTS = ("faster", "perhaps faster", "slower", "perhaps slower", "same", "unclear")
 
@@ -71,13 +72,14 @@ def _caveats(comparison: Comparison) -> list[str]:
 def sentences(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     """Return a sentence for each of these comparisons of a run, with its caveats."""
     axes = {comparison.axis for comparison in comparisons}
-    subjects = {axis: case_names(report.cases, (axis,)) for axis in axes}
+    subjects = {
+        axis: places(report.cases) if axis == WORKLOAD else case_names(report.cases, (axis,)) for axis in axes
+    }
     lines = []
     for comparison in comparisons:
-        subject = subjects[comparison.axis][comparison.other_case] + ", unverified" * (
-            not comparison.verified
-        )
-        lines.append(" ".join([f"{subject}:", _claim(comparison), *_caveats(comparison)]))
+        marks = [subjects[comparison.axis][comparison.other_case], "unverified" * (not comparison.verified)]
+        subject = ", ".join(filter(None, marks))
+        lines.append(" ".join([f"{subject}: " * bool(subject) + _claim(comparison), *_caveats(comparison)]))
     return lines
 
 

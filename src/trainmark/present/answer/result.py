@@ -8,7 +8,13 @@ from trainmark.present.document import Document, Items, Toned, count, marked, wi
 from trainmark.present.sections import parity
 from trainmark.present.sections.acceptance import verdict_blocks
 from trainmark.present.sections.accuracy import misses
-from trainmark.present.sections.headline import asked_scores, median_host_sentences, score_sentence, tone_of
+from trainmark.present.sections.headline import (
+    asked_scores,
+    inference_sentences,
+    median_host_sentences,
+    score_sentence,
+    tone_of,
+)
 from trainmark.present.sections.node_health import doubt_lines, fault_lines, verdict_sentence
 from trainmark.present.sections.scaling import scaling_verdict
 from trainmark.worker.status import Status
@@ -42,7 +48,9 @@ def _rates(report: Report) -> list[str]:
     rated = [(case, case.rate) for case in report.cases if case.rate]
     if len(report.cases) == 1 and rated:
         case, rate = rated[0]
-        return [f"{case.workload}: {marked(with_interval(rate, case.unit), case.verified, case.cut_short)}."]
+        return [
+            f"{case.workload}: {marked(with_interval(rate, case.marked_unit(case.unit)), case.verified, case.cut_short)}."
+        ]
     if len(rated) == len(report.cases):
         return [f"{share_of(len(rated), len(rated), 'case').capitalize()} ran, at the rates below."]
     return []
@@ -86,6 +94,7 @@ def answer(report: Report) -> Document:
             *misses(report),
             *(parity.sentence(check) for check in report.parity if check.verdict != "passed"),
             *results,
+            *inference_sentences(report),
             *([_WHAT_A_SCORE_IS] if is_abstract else []),
         ]
     first, *rest = blocks or ["No case has a rate yet."]

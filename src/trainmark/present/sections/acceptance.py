@@ -115,6 +115,7 @@ SECTIONS = (
             [Items([*map(_not_checked, report.acceptance.not_checked)])] if report.acceptance else []
         ),
         runs="each_host",
+        in_brief=True,
     ),
-    Section("Against healthy machines", _ranges, runs="all"),
+    Section("Against healthy machines", _ranges, runs="all", in_brief=True),
 )

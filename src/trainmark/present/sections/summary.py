@@ -27,7 +27,7 @@ def _cases_table(cases: Sequence[CaseResult]) -> Table:
         for axis in vars(UNSTATED)
         if axis in ("batch", "precision", "ranks")
         or (
-            axis not in ("size", "largest_batch")
+            axis not in ("size", "largest_batch", "forward_only")
             and any(axes[axis] not in (None, getattr(usual, axis)) for axes in stated)
         )
     ]
@@ -94,7 +94,8 @@ def comparisons_table(comparisons: Sequence[Comparison]) -> Table:
             span(comparison.ratio.low, comparison.ratio.high),
             _verdict(comparison),
             ", ".join(
-                f"{change.what.replace('_', ' ')} {change.other} against {change.baseline}"
+                f"{change.what.replace('_', ' ')} {change.other or 'not given'} against "
+                f"{change.baseline or 'not given'}"
                 for change in comparison.also_differs
             ),
         ]
