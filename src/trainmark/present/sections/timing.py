@@ -90,7 +90,7 @@ def _step_charts(report: Report) -> Charts:
 
 
 SECTIONS = (
-    Section("Latency", _latency),
+    Section("Latency", _latency, in_brief=True),
     Section(
         "Step times",
         lambda report: [_step_table(report.cases)],
