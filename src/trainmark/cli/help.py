@@ -13,7 +13,8 @@ COMMAND_GROUPS = {
 }
 OPTION_GROUPS = {
     "What to run": "suite skip script items_per_step forward_only size device plan",
-    "What to compare": "batch precision ranks tuning strategy link_rate framework cudnn stack data loader param",
+    "What to compare": "batch precision ranks tuning strategy link_rate framework cudnn stack data "
+    "loader param",
     "Large language models": "tp pp ep shard sequence recompute layers",
     "Dividing the work": "copies global_batch micro_batch ranks_per_node",
     "How long to measure": "quick rounds seconds steps timeout no_interleave seed",

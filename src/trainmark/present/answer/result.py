@@ -48,9 +48,8 @@ def _rates(report: Report) -> list[str]:
     rated = [(case, case.rate) for case in report.cases if case.rate]
     if len(report.cases) == 1 and rated:
         case, rate = rated[0]
-        return [
-            f"{case.workload}: {marked(with_interval(rate, case.marked_unit(case.unit)), case.verified, case.cut_short)}."
-        ]
+        figure = with_interval(rate, case.marked_unit(case.unit))
+        return [f"{case.workload}: {marked(figure, case.verified, case.cut_short)}."]
     if len(rated) == len(report.cases):
         return [f"{share_of(len(rated), len(rated), 'case').capitalize()} ran, at the rates below."]
     return []
