@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 from urllib.parse import urlencode, urlsplit
 
 import psutil
@@ -18,7 +19,7 @@ from commands import (
     wait_for,
     write_workload,
 )
-from runs import write_run
+from runs import platform, write_run
 
 HOSTILE = "<b onmouseover=x>&\"'é"
 
@@ -62,16 +63,31 @@ def runs(tmp_path):
 @pytest.mark.browser
 def test_the_list_shows_damage_filters_and_compares(runs, serve, tab):
     page = tab.page
-    page.goto(serve(runs))
+    write_run(runs / "suite", lambda case, n: 100, platform(gpus=1), rounds=1)
+    write_run(runs / "halted", lambda case, n: 100 if n < 3 else None, workloads="wlm", rounds=3)
+    page.goto(address := serve(runs))
     assert dict(zip(tab.texts(".run a"), tab.texts(".run b"), strict=True)) == {
         "before": "complete",
         f"deep/{HOSTILE}": "complete",
+        "suite": "complete",
+        "halted": "stopped",
         "newer": "newer format",
         **dict.fromkeys(("cut", "odd", "torn"), "damaged"),
     }
-    page.get_by_label("Filter").fill("INTERVAL wlm")
-    assert len(tab.texts(".run:visible")) == 2
+    page.get_by_label("Pick torn").check()
+    for words, expected in {
+        "vae": {"suite"},
+        "classic gpu": {"suite"},
+        "cuda CARD": {"suite"},
+        "cpu": {"before", f"deep/{HOSTILE}", "torn", "halted"},
+        "stopped": {"halted"},
+        "interval": set(),
+        "COMPLETE wlm cpu": {"before", f"deep/{HOSTILE}"},
+    }.items():
+        page.get_by_label("Filter").fill(words)
+        assert set(tab.texts(".run:visible a")) == expected, words
     for box in page.locator(".run:visible input").all():
+        assert page.get_by_text("Compare two").is_disabled()  # the hidden pick does not count
         box.check()
     page.get_by_text("Compare two").click()
     page.wait_for_selector(".js-plotly-plot")
@@ -82,6 +98,24 @@ def test_the_list_shows_damage_filters_and_compares(runs, serve, tab):
     assert page.get_by_role("link", name="New run").count() == 0
     page.get_by_role("link", name="newer").click()
     page.wait_for_selector("text=from a newer trainmark")
+
+    page.goto(address)
+    assert "so far" not in page.locator(".run", has_text="halted").inner_text()
+    page.clock.install()
+    page.get_by_role("link", name="halted").click()
+    assert tab.texts("h1") == ["Stopped after 2 of 3 trials"]
+
+    def shows(message):
+        wait_for(lambda: page.clock.fast_forward(5000) or message in page.locator("#lost").inner_text())
+
+    (runs / "halted").rename(runs / "moved")
+    shows("There is no such run in this folder. It may have been moved. This page")
+    # As after a restart of the server, whose token is new.
+    page.evaluate("byId('now').dataset.address = byId('now').dataset.address.replace('token=', 'token=old')")
+    shows("The token is missing or wrong")
+    serve.stop()
+    shows("The server does not answer")
+    tab.errors[:] = [error for error in tab.errors if not error.startswith("Failed to load resource")]
 
 
 def test_only_loopback_with_the_token_and_from_its_own_pages(runs, serve):
@@ -143,7 +177,8 @@ def test_the_form_takes_no_free_command_or_path(serve, tmp_path):
     ):
         status, text = ask(address, "start", form={name: value})
         assert status == 400, name
-        assert 'class="problem"' in text, name
+        assert re.search(r'data-problem="\w*" role="alert">[^<]', text), name
+    assert json.loads(ask(address, "warnings", form={"rounds": "x"})[1]) == ["Rounds: Give one whole number."]
     assert ask(address, "stop", form={}, name="anything")[0] == 400
     assert os.listdir(tmp_path / "runs") == []
 
@@ -168,11 +203,13 @@ def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
         page.get_by_role("link", name="live").click()
         for seen in (
             "<i>hello</i> from the trial",
-            "Rate so far",
+            "Rate in this trial",
             "Cores in use",
             "1 of 2 trials done, about",
         ):
             page.locator("#now").get_by_text(seen).wait_for()
+        page.locator("#rates td", has_text="1 of 2").wait_for()
+        shown = float(tab.texts("#rates td")[-1].replace(",", ""))
         assert not page.locator("#stop").is_visible()
         page.locator("#now").wait_for(state="hidden")
         assert run.wait(60) == 0
@@ -181,33 +218,61 @@ def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
     assert headline.startswith(("slow: ", "The rate did not hold"))
     page.locator("h1", has_text=html.unescape(headline)).wait_for()
     assert not (out / "live.json").exists()
+    assert shown == pytest.approx(read_json("report", out)["cases"][0]["rates"][0], rel=1e-3)
 
 
 @pytest.mark.browser
 @pytest.mark.system
-def test_the_form_warns_starts_a_run_and_stops_it(serve, tab, tmp_path):
+def test_the_form_checks_and_starts_a_run_that_a_restarted_server_stops(serve, tab, tmp_path):
     (tmp_path / "runs").mkdir()
     (tmp_path / "site.toml").write_text('[stacks.other]\nenvironment = { PLANTED = "1" }\n')
     page = tab.page
-    page.goto(serve(tmp_path / "runs", "--allow-run", "--site", tmp_path / "site.toml"))
+    arguments = (tmp_path / "runs", "--allow-run", "--site", tmp_path / "site.toml")
+    page.goto(serve(*arguments))
     page.get_by_role("link", name="New run").click()
+    page.locator("#field-device option", has_text=re.compile("default: (cpu|cuda)")).wait_for(
+        state="attached"
+    )
+    has_gpu = bool(shutil.which("nvidia-smi"))
+    assert page.locator("#field-device option").all_text_contents()[1:] == ["cpu", *["cuda"] * has_gpu]
+    page.get_by_label("Rounds").fill("abc")
+    page.get_by_label("Window").fill("0.05")
+    page.locator("#field-rounds + * .problem", has_text="Give one whole number.").wait_for()
+    page.get_by_label("Rounds").fill("500")
     for name in ("vae", "other", "jax"):
         page.get_by_label(name, exact=True).check()
     page.locator("#warnings", has_text="jax cannot run vae").wait_for()
     page.get_by_label("jax", exact=True).uncheck()
     page.locator("#warnings li").first.wait_for(state="detached")
     page.get_by_label("Size").select_option("tiny")
-    page.get_by_label("Rounds").fill("500")
+    page.locator("#field-seconds[placeholder='0.2']").wait_for()
     page.get_by_role("button", name="Start").click()
-    page.locator("h1", has_text="Not complete").wait_for()
-    page.locator("details .good, details.good").wait_for()
-    page.get_by_role("button", name="Stop").click()
+    page.locator("#rates td", has_text="vae").wait_for()
+    [run] = (tmp_path / "runs").iterdir()
+
+    page.goto("about:blank")
+    serve.stop()
+    page.goto(address := serve(*arguments))
+    status, text = ask(address, "start", form={"workloads": "lenet"})
+    assert (status, os.listdir(run.parent)) == (400, [run.name])
+    assert f"{run.name}</a> is still running" in text
+    page.get_by_role("link", name="New run").click()
+    page.locator("#busy").get_by_role("link", name=run.name).click()
+    driver = psutil.Process(json.loads((run / "legs" / "001.json").read_text())["pid"])
+    driver.suspend()  # so that the page can be seen before it has stopped
+    try:
+        page.get_by_role("button", name="Stop").click()
+        page.locator("h1", has_text="Stopping after").wait_for()
+        assert not page.locator("#stop").is_visible()
+    finally:
+        driver.resume()
     page.locator("#now").wait_for(state="hidden")
 
-    [run] = (tmp_path / "runs").iterdir()
     wait_for(lambda: not processes_naming(run))
     report = read_json("report", run)
-    assert report["complete"] is False
-    assert report["rounds"] == 500
-    assert report["cases"][0]["id"] == "vae-tiny-b8-fp32-r1-stack.other"
-    assert json.loads((run / "legs" / "001.json").read_text())["ended"]
+    [case] = report["cases"]
+    assert tab.texts("h1") == [f"Stopped after {len(case['rates'])} of 500 trials"]
+    assert f"trainmark run --resume {run}" in tab.texts("pre")
+    assert (report["complete"], case["id"]) == (False, "vae-tiny-b8-fp32-r1-stack.other")
+    assert json.loads((run / "manifest.json").read_text())["setup"]["timing"]["window_seconds"] == 0.05
+    assert os.listdir(run / "legs") == ["001.json"]

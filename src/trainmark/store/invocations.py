@@ -17,8 +17,9 @@ from trainmark.store import atomic_io, lost_records, records
 from trainmark.store.layout import LEGS
 from trainmark.store.records import Invocation
 
-_HEARTBEAT_SECONDS = 10
+HEARTBEAT_SECONDS = 10
 _STALE_SECONDS = 90
+_STOP_POLL_SECONDS = 0.5
 
 
 def now() -> str:
@@ -59,6 +60,10 @@ def _path(run: Path, number: int) -> Path:
     return records.numbered_path(run / LEGS, number)
 
 
+def _stop_request(run: Path, number: int) -> Path:
+    return _path(run, number).with_suffix(".stop")
+
+
 def read_legs(run: Path) -> list[Invocation]:
     """Return the run's invocations that can be read. `RunFolder.read` names the damaged ones."""
     return [invocation for invocation in records.read_numbered(Invocation, run / LEGS).values() if invocation]
@@ -77,6 +82,11 @@ def _is_fresh(path: Path, at: float) -> bool:
     return False
 
 
+def is_local(invocation: Invocation) -> bool:
+    """Return whether an invocation's process id counts on this host, in this boot and this container."""
+    return invocation.host == socket.gethostname() and invocation.pid_namespace in (None, _pid_namespace())
+
+
 def _is_alive(path: Path, invocation: Invocation, at: float) -> bool:
     """Return whether an invocation's driver is still running.
 
@@ -85,7 +95,7 @@ def _is_alive(path: Path, invocation: Invocation, at: float) -> bool:
     """
     if invocation.ended:
         return False
-    if invocation.host != socket.gethostname() or invocation.pid_namespace not in (None, _pid_namespace()):
+    if not is_local(invocation):
         return _is_fresh(path, at)
     try:
         process = psutil.Process(invocation.pid)
@@ -101,6 +111,45 @@ def _is_alive(path: Path, invocation: Invocation, at: float) -> bool:
 def is_alive(run: Path, invocation: Invocation) -> bool:
     """Return whether an invocation's driver is still running."""
     return _is_alive(_path(run, invocation.number), invocation, time.time())
+
+
+def _age_seconds(path: Path) -> float | None:
+    with contextlib.suppress(OSError):
+        return max(0.0, time.time() - path.lstat().st_mtime)
+    return None
+
+
+def silent_seconds(run: Path, invocation: Invocation) -> float:
+    """Return the time since the last heartbeat of an invocation's driver."""
+    return _age_seconds(_path(run, invocation.number)) or 0.0
+
+
+def is_own(run: Path, invocation: Invocation) -> bool:
+    """Return whether an invocation's record belongs to this user."""
+    with contextlib.suppress(OSError):
+        return _path(run, invocation.number).lstat().st_uid == os.getuid()
+    return False
+
+
+def request_stop(run: Path, invocation: Invocation) -> None:
+    """Ask an invocation's driver to stop, by a file that it looks for.
+
+    A signal would not reach another host. It could also hit the wrong process: a copy of a folder names the
+    driver of the original, and a record that was sent can name any process.
+    """
+    try:
+        with contextlib.suppress(FileExistsError):
+            _stop_request(run, invocation.number).touch(exist_ok=False)
+    except OSError as error:
+        raise UserError(
+            f"The request to stop cannot be written into {run}: {error.strerror}. "
+            f"Stop its driver yourself, which is process {invocation.pid} on {invocation.host}."
+        ) from error
+
+
+def stop_requested_seconds(run: Path, invocation: Invocation) -> float | None:
+    """Return how long ago an invocation's driver was asked to stop, or None if it was not."""
+    return _age_seconds(_stop_request(run, invocation.number))
 
 
 def holder(path: Path) -> str | None:
@@ -134,7 +183,8 @@ class OpenInvocation:
             atomic_io.write_new(self._path, records.encode(self.record))
         except FileExistsError as error:
             raise UserError(f"Another trainmark is working on {run}. Wait for it.") from error
-        self._last_heartbeat = time.monotonic()
+        self._stop_request = _stop_request(run, number)
+        self._last_heartbeat = self._last_stop_poll = time.monotonic()
 
     def update(self, **changes: Any) -> None:
         self.record = dataclasses.replace(self.record, **changes)
@@ -146,7 +196,7 @@ class OpenInvocation:
 
     def beat(self) -> None:
         """Touch the record when a heartbeat is due, to show other hosts that this driver is running."""
-        if time.monotonic() - self._last_heartbeat > _HEARTBEAT_SECONDS:
+        if time.monotonic() - self._last_heartbeat > HEARTBEAT_SECONDS:
             self._last_heartbeat = time.monotonic()
             with contextlib.suppress(OSError):
                 os.utime(self._path)
@@ -159,6 +209,17 @@ class OpenInvocation:
         """
         return os.path.exists(self._next)
 
+    def poll_stop_request(self) -> bool:
+        """Return whether this driver has been asked to stop. It looks at most twice a second."""
+        if time.monotonic() - self._last_stop_poll < _STOP_POLL_SECONDS:
+            return False
+        if os.path.exists(self._stop_request):
+            return True
+        self._last_stop_poll = time.monotonic()
+        return False
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.update(ended=now())
+        with contextlib.suppress(OSError):
+            self._stop_request.unlink()

@@ -1,5 +1,6 @@
 """The routes of the web view."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlencode
@@ -10,31 +11,26 @@ from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from trainmark.analysis.compare.across_runs import compare_runs
 from trainmark.analysis.regression.history import join_samples, make_history
-from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
+from trainmark.present.document import plain
 from trainmark.present.html import render
 from trainmark.present.html.between import comparison_page, history_page
 from trainmark.present.html.blocks import Page
-from trainmark.present.html.run import page_of
-from trainmark.store.artifacts.live import Live
-from trainmark.web import live
 from trainmark.web.auth import AccessControl
 from trainmark.web.form import Choices, Form
-from trainmark.web.run_index import RunIndex, explain
-from trainmark.web.run_launcher import RunLauncher
+from trainmark.web.run_index import NotFoundError, RunIndex, explain
+from trainmark.web.run_launcher import BusyError, RunLauncher
+from trainmark.web.run_view import RunView
 
 _ASSETS = Path(__file__).with_name("assets")
 _SHARED_FILES, _WEB_FILES = ("plotly.js", "page.js", "page.css"), ("web.js", "web.css")
 _MAX_FORM_BYTES = 1 << 16
-
-
-class NotFoundError(UserError):
-    """A run or a file does not exist. The response has status 404."""
+_FOR_SCRIPTS = ("/state", "/check")
 
 
 def _names(request: Request) -> list[str]:
@@ -52,8 +48,8 @@ async def _read_form(request: Request) -> Choices:
 class WebApp:
     """The routes that only read runs."""
 
-    def __init__(self, run_index: RunIndex, token: str, launcher: RunLauncher, may_start: bool) -> None:
-        self._run_index, self._token, self._launcher = run_index, token, launcher
+    def __init__(self, run_index: RunIndex, token: str, view: RunView, may_start: bool) -> None:
+        self._run_index, self._token, self._view = run_index, token, view
         self._templates = render.make_environment(_ASSETS)
         self._templates.globals.update(link=self.link, token=token, may_start=may_start)
 
@@ -69,14 +65,11 @@ class WebApp:
         return self.show("served.html", page.title, status, body=Markup(render.render_body(page)))
 
     def refuse(self, request: Request, error: Exception) -> Response:
-        """Return the error page for a UserError."""
+        """Return the error page for a UserError, or only its message to a page's script."""
         status = 404 if isinstance(error, NotFoundError) else 400
+        if request.url.path in _FOR_SCRIPTS:
+            return PlainTextResponse(plain(error), status)
         return self._page(Page("trainmark", "The request failed", "bad", explain(error)), status)
-
-    def _find(self, name: str) -> Path:
-        if path := self._run_index.find(name):
-            return path
-        raise NotFoundError("There is no such run in this folder. It may have been moved.")
 
     def static(self, request: Request) -> Response:
         name = request.path_params["name"]
@@ -89,56 +82,28 @@ class WebApp:
     def index(self, request: Request) -> Response:
         return self.show("runs.html", "Runs", root=self._run_index.root, entries=self._run_index.entries())
 
-    def _run_page(self, name: str) -> Page:
-        path, title = self._run_index.find(name), f"Run {name}"
-        if path is None and self._launcher.has_started(name):
-            if self._launcher.is_running(name):
-                return Page(title, "Starting", "warn")
-            return Page(title, "It did not start", "bad", self._launcher.last_error_line(name))
-        path = self._find(name)
-        try:
-            return page_of(make_report(self._run_index.read(path)), path)
-        except Exception as error:
-            return Page(title, "This run cannot be read", "bad", explain(error))
-
-    def _state(self, name: str, seen: str) -> dict[str, Any]:
-        """Return a run's progress, with its report only if that differs from the version `seen`."""
-        path, started_here = self._run_index.find(name), self._launcher.is_running(name)
-        is_running = started_here or bool(path and self._run_index.is_running(path))
-        version = f"{self._run_index.version(path) if path else ''}-{started_here}"
-        body = None if version == seen else render.render_body(self._run_page(name))
-        now = self._run_index.live(path) if path and is_running else Live()
-        return {
-            "version": version,
-            "running": is_running,
-            "stoppable": started_here,
-            "sentence": live.sentence(now),
-            "done": now.done,
-            "total": now.total,
-            "live": render.render_parts(live.live_parts(path, now)) if path else "",
-            "report": body,
-        }
-
     def run(self, request: Request) -> Response:
         name = _names(request)[0]
-        state = self._state(name, "")
-        return self.show("run.html", f"Run {name}", name=name, state=state, body=Markup(state["report"]))
+        state = self._view.state(name, "")
+        return self.show("run.html", f"Run {name}", name=name, state=state, body=Markup(state.report))
 
     def state(self, request: Request) -> Response:
         """Return a run's progress as JSON, for its page to poll."""
-        return JSONResponse(self._state(_names(request)[0], request.query_params.get("seen", "")))
+        return JSONResponse(vars(self._view.state(_names(request)[0], request.query_params.get("seen", ""))))
 
     def compare(self, request: Request) -> Response:
         """Show the comparison of two runs. The older run is the baseline."""
         if len(names := _names(request)) != 2:
             raise UserError("Pick exactly two runs to compare.")
-        runs = [self._run_index.read(self._find(name)) for name in names]
+        runs = [self._run_index.read(self._run_index.require(name)) for name in names]
         return self._page(comparison_page(compare_runs(*sorted(runs, key=lambda run: run.manifest.created))))
 
     def history(self, request: Request) -> Response:
         """Show the history of the named runs, or of all runs that have results."""
         if names := [name for name in _names(request) if name]:
-            history = make_history((self._run_index.read(self._find(name)) for name in names), [])
+            history = make_history(
+                (self._run_index.read(self._run_index.require(name)) for name in names), []
+            )
         else:
             entries = self._run_index.entries()
             skipped = [f"{entry.name}: {entry.answer}" for entry in entries if not entry.has_results]
@@ -155,9 +120,16 @@ class LaunchRoutes:
     def __init__(self, web_app: WebApp, form: Form, launcher: RunLauncher) -> None:
         self._web_app, self._form, self._launcher = web_app, form, launcher
 
-    def form(self, request: Request, chosen: Choices | None = None, problem: str = "") -> Response:
-        fields = {"fields": self._form.fields, "chosen": chosen or {}, "problem": problem}
-        return self._web_app.show("form.html", "New run", 400 if problem else 200, **fields)
+    def _show_form(
+        self, chosen: Choices, busy: str | None, problems: Mapping[str, str], status: int
+    ) -> Response:
+        fields = {"fields": self._form.shown_fields(), "defaults": self._form.defaults(chosen)}
+        return self._web_app.show(
+            "form.html", "New run", status, chosen=chosen, busy=busy, problems=problems, **fields
+        )
+
+    def form(self, request: Request) -> Response:
+        return self._show_form({}, self._launcher.busy(self._form.hosts), {}, 200)
 
     async def warnings(self, request: Request) -> Response:
         try:
@@ -165,13 +137,36 @@ class LaunchRoutes:
         except UserError as error:
             return JSONResponse([str(error)])
 
-    async def start(self, request: Request) -> Response:
-        chosen = await _read_form(request)
+    def _check(self, chosen: Choices) -> Response:
+        devices, problems = self._form.devices, self._form.problems(chosen)
+        # Looking for devices loads PyTorch, which would disturb a run.
+        if is_looking := not (devices.found or self._launcher.busy(self._form.hosts)):
+            devices.look()
+        answer = {
+            "problems": problems,
+            "warnings": [] if problems else self._form.warnings(chosen),
+            "defaults": self._form.defaults(chosen),
+            "devices": devices.kinds,
+            "devices_note": "Looking for accelerators" if is_looking else devices.note,
+            "looking": is_looking,
+        }
+        return JSONResponse(answer)
+
+    async def check(self, request: Request) -> Response:
+        """Return what the form shows beside its fields for these choices, as JSON."""
+        return await run_in_threadpool(self._check, await _read_form(request))
+
+    def _start(self, chosen: Choices) -> Response:
+        if problems := self._form.problems(chosen):
+            return self._show_form(chosen, self._launcher.busy(self._form.hosts), problems, 400)
         try:
-            name = await run_in_threadpool(lambda: self._launcher.start(self._form.arguments(chosen)))
-        except UserError as error:
-            return self.form(request, chosen, str(error))
+            name = self._launcher.start(self._form.arguments(chosen), self._form.hosts)
+        except BusyError as error:
+            return self._show_form(chosen, error.run, {}, 400)
         return RedirectResponse(self._web_app.link("run", name=name), 303)
+
+    async def start(self, request: Request) -> Response:
+        return await run_in_threadpool(self._start, await _read_form(request))
 
     def stop(self, request: Request) -> Response:
         self._launcher.stop(name := _names(request)[0])
@@ -180,8 +175,8 @@ class LaunchRoutes:
 
 def make_app(root: Path, token: str, form: Form | None) -> Starlette:
     """Return the web application for a folder of runs. Without a form, it cannot start or stop runs."""
-    launcher, run_index = RunLauncher(root), RunIndex(root)
-    web_app = WebApp(run_index, token, launcher, may_start=form is not None)
+    launcher = RunLauncher(run_index := RunIndex(root))
+    web_app = WebApp(run_index, token, RunView(run_index, launcher, form), may_start=form is not None)
     routes = [Route("/", web_app.index), Route("/static/{name}", web_app.static)]
     routes += [
         Route(f"/{handler.__name__}", handler)
@@ -192,7 +187,7 @@ def make_app(root: Path, token: str, form: Form | None) -> Starlette:
         routes.append(Route("/new", launch.form))
         routes += [
             Route(f"/{handler.__name__}", handler, methods=["POST"])
-            for handler in (launch.warnings, launch.start, launch.stop)
+            for handler in (launch.warnings, launch.check, launch.start, launch.stop)
         ]
     middleware = [Middleware(AccessControl, token=token), Middleware(GZipMiddleware, compresslevel=3)]
     app = Starlette(routes=routes, middleware=middleware, exception_handlers={UserError: web_app.refuse})

@@ -29,7 +29,10 @@ def _why_refused(request: Request, token: str) -> str | None:
         return "Requests from other sites are refused. Paste the address into the address bar."
     # The token is not a cookie, which a browser would also send to other users' servers on other ports.
     if not secrets.compare_digest(request.query_params.get("token", "").encode(), token.encode()):
-        return "The token is missing or wrong. Open the whole address that `trainmark serve` printed."
+        return (
+            "The token is missing or wrong. Open the whole address that `trainmark serve` printed. "
+            "Each start of the server makes a new token."
+        )
     return None
 
 
