@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -39,7 +40,7 @@ class Server:
         return self.view.state(name, "")
 
     def page(self, name="run"):
-        return html.unescape(self.state(name).report)
+        return html.unescape(re.sub("<[^>]*>", "", self.state(name).report))
 
     def listed(self):
         return {entry.name: entry.state for entry in self.index.entries()}
@@ -82,7 +83,7 @@ def test_a_killed_driver_has_died(server, run, bystander):
     after = server.view.state("run", before.version)
     assert (before.running, after.running, server.listed()) == (True, False, {"run": "died"})
     assert "Died after 2 of 3 trials" in after.report
-    assert f"trainmark run --resume {run}" in after.report
+    assert f"trainmark run --resume {run}" in server.page()
 
 
 def test_a_driver_on_another_host_is_silent_and_then_has_died(server, run):

@@ -205,11 +205,13 @@ def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
             "<i>hello</i> from the trial",
             "Rate in this trial",
             "Cores in use",
-            "1 of 2 trials done, about",
         ):
             page.locator("#now").get_by_text(seen).wait_for()
-        page.locator("#rates td", has_text="1 of 2").wait_for()
-        shown = float(tab.texts("#rates td")[-1].replace(",", ""))
+        now = page.wait_for_function(
+            "() => byId('rates').querySelector('td') && byId('now').innerText"
+        ).json_value()
+        assert "1 of 2 trials done, " in now
+        shown = float(re.search(r"1 of 2\t([\d,.]+)", now)[1].replace(",", ""))
         assert not page.locator("#stop").is_visible()
         page.locator("#now").wait_for(state="hidden")
         assert run.wait(60) == 0

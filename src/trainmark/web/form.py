@@ -58,7 +58,7 @@ class Form:
             Field("device", "Device", Kind.SINGLE, ("cpu", *ACCELERATORS)),
             Field("rounds", "Rounds", Kind.INTEGER),
             Field("seconds", "Window, seconds", Kind.NUMBER),
-            Field("layers", "Layers, of a large language model", Kind.INTEGER),
+            Field("layers", "Layers, of an LLM", Kind.INTEGER),
         ]
         for axis in starting_with(
             "batch", "ranks", "precision", "framework", "tuning", "strategy", "link_rate"

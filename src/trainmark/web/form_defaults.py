@@ -10,7 +10,7 @@ _OWN, _CHOSEN = "each workload's own", "chosen to fit"
 _UNSET = {
     "batch": _OWN,
     "precision": _OWN,
-    "ranks": "each workload's own, mostly 1",
+    "ranks": _OWN,
     "sequence": "each model's own",
     **dict.fromkeys(LAYOUT_AXES, _CHOSEN),
 }

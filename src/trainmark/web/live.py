@@ -101,7 +101,7 @@ def live_parts(run: Path, live: Live) -> list[Part]:
             figures.lines("Cores in use", cores, "seconds from now", y=FROM_ZERO),
         ]
     )
-    phases = [f"{record['phase']}" for record in events if "phase" in record]
+    phases = [f"{record['phase']}".replace("meeting", "rendezvous") for record in events if "phase" in record]
     log = log_tail(run, run / live.trial / "rank0.log") if live.trial else ""
     return [
         *([drawn] if drawn.charts else []),

@@ -146,10 +146,10 @@ class RunIndex:
         """Add what can change while a run's results stay the same."""
         if entry.samples and (driver := driver_of(path)):
             is_stopping = invocations.stop_requested_seconds(path, driver) is not None
-            return dataclasses.replace(entry, state=STOPPING if is_stopping else RUNNING)
+            return dataclasses.replace(entry, state=STOPPING if is_stopping else RUNNING, halt=None)
         if entry.tally:
             halt = self.halts.explain(path, entry.tally)
-            return dataclasses.replace(entry, state=halt.state, halt=halt)
+            return entry if halt == entry.halt else dataclasses.replace(entry, state=halt.state, halt=halt)
         return entry
 
     def _versions(self) -> dict[Path, str]:
@@ -165,10 +165,10 @@ class RunIndex:
         """Return a row for each run, the newest first."""
         with self._reading:
             self._cache = cache = {
-                key: self._cache.get(key) or self.read_entry(key[0]) for key in self._versions().items()
+                key: self._with_status(key[0], self._cache.get(key) or self.read_entry(key[0]))
+                for key in self._versions().items()
             }
-        entries = [self._with_status(path, entry) for (path, _), entry in cache.items()]
-        return sorted(entries, key=lambda entry: (entry.created, entry.name), reverse=True)
+        return sorted(cache.values(), key=lambda entry: (entry.created, entry.name), reverse=True)
 
 
 def _read_entry(root: Path, path: Path) -> Entry:

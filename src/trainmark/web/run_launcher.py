@@ -50,7 +50,7 @@ class RunLauncher:
         sharing = (
             name
             for name, driver in self._run_index.drivers().items()
-            if driver.host == socket.gethostname() or {driver.host, *driver.hosts}.intersection(hosts)
+            if {driver.host, *driver.hosts} & {socket.gethostname(), *hosts}
         )
         return next(itertools.chain(filter(self.is_running, list(self._started)), sharing), None)
 

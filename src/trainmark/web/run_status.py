@@ -146,7 +146,8 @@ class Halts:
                 cause = f"Whether it still waits is not known: {waiting.detail.rstrip('.')}."
                 return Halt(QUEUED, f"Submitted as job {job.id}", cause)
             cause = f"No driver has started in it yet. The scheduler says {waiting.detail}."
-            return Halt(QUEUED, f"Queued as job {job.id}", cause)
+            doing = "Queued" if waiting.state == "pending" else "Starting"
+            return Halt(QUEUED, f"{doing} as job {job.id}", cause)
         if job and waiting:
             cause = f"Job {job.id} ended before trainmark started in it. The scheduler says {waiting.detail}."
             words = (STOPPED, f"Stopped {tally.when}", cause)

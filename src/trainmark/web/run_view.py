@@ -102,7 +102,7 @@ class RunView:
         self._launcher.note_folder(name)
         driver, is_child = driver_of(path), self._launcher.is_running(name)
         is_running = bool(driver) or (is_child and not has_had_driver(path))
-        stop_seconds = driver and invocations.stop_requested_seconds(path, driver)
+        stop_seconds = invocations.stop_requested_seconds(path, driver) if driver else None
         is_stopping = is_running and (stop_seconds is not None or self._launcher.was_signalled(name))
         job = None if is_running else self._run_index.halts.job_state(path)
         version = plain(f"{self._run_index.version(path)}-{is_running}-{is_stopping}-{job and job.detail}")
