@@ -21,6 +21,9 @@ from commands import (
 )
 from runs import platform, write_run
 
+from trainmark.store.invocations import request_stop
+from trainmark.web.run_status import driver_of
+
 HOSTILE = "<b onmouseover=x>&\"'é"
 
 
@@ -223,8 +226,18 @@ def test_a_run_started_elsewhere_is_followed_to_its_end(serve, tab, tmp_path):
     assert shown == pytest.approx(read_json("report", out)["cases"][0]["rates"][0], rel=1e-3)
 
 
+@pytest.fixture
+def ending_runs(tmp_path):
+    """A run outlives its server, so a test that fails must stop it."""
+    yield
+    for run in tmp_path.glob("runs/*"):
+        if driver := driver_of(run):
+            request_stop(run, driver)
+
+
 @pytest.mark.browser
 @pytest.mark.system
+@pytest.mark.usefixtures("ending_runs")
 def test_the_form_checks_and_starts_a_run_that_a_restarted_server_stops(serve, tab, tmp_path):
     (tmp_path / "runs").mkdir()
     (tmp_path / "site.toml").write_text('[stacks.other]\nenvironment = { PLANTED = "1" }\n')
