@@ -89,7 +89,7 @@ def test_the_form_offers_every_axis_and_warns_of_those_that_need_pytorch():
     assert set(AXES) <= {field.name for field in form.fields}
     assert form.arguments({"cudnn": ["on", "off"]}) == ["--cudnn=on", "--cudnn=off"]
     warnings = form.warnings({"framework": ["jax"], "cudnn": ["off"]})
-    assert "In jax, --cudnn off needs --framework torch." in warnings
+    assert "In jax, cuDNN off needs Framework torch." in warnings
 
 
 def test_an_external_command_is_said_to_ignore_the_loader(tmp_path):

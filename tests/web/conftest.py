@@ -51,7 +51,7 @@ def tab(browser):
 
 @pytest.fixture
 def serve():
-    """Starts a server and gives its address."""
+    """Starts a server and gives its address. `serve.stop()` ends those started so far."""
     with contextlib.ExitStack() as ending:
 
         def begin(*arguments):
@@ -61,4 +61,5 @@ def serve():
             assert address, server.stderr.read()
             return address
 
+        begin.stop = ending.close
         yield begin

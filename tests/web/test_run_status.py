@@ -12,10 +12,13 @@ import pytest
 from commands import in_process, wait_for
 from runs import write_run
 
+from trainmark.analysis.compare.across_runs import compare_runs
 from trainmark.errors import UserError
 from trainmark.plan.files.site import JobOptions
 from trainmark.plan.files.suite import load_suite
 from trainmark.plan.options.layering import make_plan
+from trainmark.present.html.between import comparison_page
+from trainmark.present.html.render import render_body
 from trainmark.schedulers import slurm
 from trainmark.schedulers.base import JobState
 from trainmark.store import invocations, records
@@ -209,3 +212,6 @@ def test_a_comparison_of_too_few_rounds_gives_that_as_its_reason(tmp_path, round
     text = " ".join(in_process("compare", *paths).stdout.split())
     assert (f"unclear because {reason} fewer than 6 rounds" in text) == bool(reason)
     assert ("needs a difference of 5%" in text) == (not reason)
+    page = render_body(comparison_page(compare_runs(*(RunFolder(path).read() for path in paths))))
+    assert ("<h1>Too few rounds for a verdict" in page) == bool(reason)
+    assert "not clearly different" not in page

@@ -190,6 +190,8 @@ def continue_run(
 
     def tick() -> None:
         stop.check()
+        if invocation.poll_stop_request():
+            raise StoppedError("Stopped from the web view")
         keep_run()
 
     def condense(manifest: Manifest) -> None:

@@ -25,6 +25,11 @@ def _split(document: list[Part]) -> tuple[list[Part], list[Part]]:
     return document[:first], document[first:]
 
 
+def _standing(row: Row) -> str:
+    has_interval = row.estimate.low is not None
+    return f"is {_SAID.get(row.note, row.note)}" if has_interval else "has too few rounds for a verdict"
+
+
 def comparison_page(runs: RunComparison) -> Page:
     """Build the page that compares two runs."""
     metric = named_metric(runs.metric, runs.better)
@@ -48,6 +53,11 @@ def comparison_page(runs: RunComparison) -> Page:
             f"The second run is {verdict}{scope}: "
             f"its {title}{label} is {with_interval(score.ratio)} times the first's"
         )
+        if score.ratio.low is None:
+            answer = (
+                f"Too few rounds for a verdict: the second run's {title}{label}{scope} "
+                f"is {with_interval(score.ratio)} times the first's"
+            )
     doubts = [
         *(["the work may differ"] if score and score.modified else []),
         *(["only one run is at max"] if score and score.is_only_one_at_max else []),
@@ -67,8 +77,7 @@ def comparison_page(runs: RunComparison) -> Page:
         if pair.ratio
     ]
     said = [
-        f"{row.label} is {_SAID.get(row.note, row.note)}{in_metric}, "
-        f"at {with_interval(row.estimate, 'times')}."
+        f"{row.label} {_standing(row)}{in_metric}, at {with_interval(row.estimate, 'times')}."
         for row in sorted(rows, key=lambda row: row.estimate.value)
         if row.note in (metric.improved, metric.regressed) or len(rows) <= _MAX_SENTENCES
     ]

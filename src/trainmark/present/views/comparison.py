@@ -10,7 +10,7 @@ from trainmark.analysis.compare.across_runs import (
 )
 from trainmark.analysis.finding import CANNOT_TELL
 from trainmark.analysis.metrics.registry import RATE, named_metric
-from trainmark.analysis.stats import UNPAIRED_MARGIN, value_of
+from trainmark.analysis.stats import MIN_ROUNDS, UNPAIRED_MARGIN, value_of
 from trainmark.present.document import (
     Document,
     Table,
@@ -94,8 +94,27 @@ def _shared_score_lines(score: SharedScoreComparison, verified: bool) -> Documen
     ]
 
 
+def _few_rounds_sentence(runs: RunComparison) -> str | None:
+    """Say which run has too few rounds, if that leaves a ratio without an interval."""
+    compared = [pair for pair in runs.comparisons if pair.ratio]
+    if not (short := [pair for pair in compared if pair.ratio and pair.ratio.low is None]):
+        return None
+    is_first = any(pair.baseline_value and pair.baseline_value.low is None for pair in short)
+    is_second = any(pair.other_value and pair.other_value.low is None for pair in short)
+    which = "both runs have" if is_first and is_second else f"the {'first' if is_first else 'second'} run has"
+    cases = [pair.baseline_case or "" for pair in short]
+    scope = "The verdict is unclear" + ("" if len(short) == len(compared) else f" for {names(cases)}")
+    logs = "" if runs.verified else " An imported log counts as one round."
+    return (
+        f"{scope} because {which} fewer than {MIN_ROUNDS} rounds, which give no 95% interval, however large "
+        f"the difference is. Compare runs of {MIN_ROUNDS} rounds or more.{logs}"
+    )
+
+
 def _document(runs: RunComparison) -> Document:
     lines: Document = [f"First: {runs.baseline}", f"Second: {runs.other}"]
+    if few_rounds := _few_rounds_sentence(runs):
+        lines.append(few_rounds)
     if not runs.verified:
         lines.append("Rates marked unverified are imported or an external command's, and have no evidence.")
     if runs.metric != RATE.name:
@@ -109,6 +128,7 @@ def _document(runs: RunComparison) -> Document:
         lines.append("Scores are not compared, since at least one run has no whole score.")
     if not runs.complete:
         lines.append("A run is not complete. Its results use the rounds finished so far.")
+    has_interval = any(pair.ratio and pair.ratio.low is not None for pair in runs.comparisons)
     rows = [
         [
             pair.baseline_case or pair.other_case,
@@ -130,7 +150,7 @@ def _document(runs: RunComparison) -> Document:
             Table(["case", ">first", ">second", "unit", ">ratio", "95% interval", "verdict", ""], rows),
         ),
         *section("What differs", Table(["", "first", "second"], changed)),
-        runs.caveat,
+        *([runs.caveat] if has_interval or not few_rounds else []),
     ]
 
 
