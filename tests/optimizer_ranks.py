@@ -4,15 +4,12 @@ python optimizer_ranks.py
 """
 
 import json
-import os
-import socket
-import sys
-import traceback
 import warnings
 
 import torch
 import torch._dynamo  # once, and not in each rank's first optimizer
 import torch.distributed as dist
+from forked_ranks import fork_ranks
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -152,20 +149,6 @@ def be_rank(rank, listener):
     peers.gather(None)
 
 
-def main():
-    warnings.simplefilter("ignore")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    listener = socket.create_server(("127.0.0.1", 0))
-    for rank in range(2):
-        if os.fork() == 0:
-            try:
-                be_rank(rank, listener)
-                os._exit(0)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-    sys.exit(any([os.wait()[1] for _ in range(2)]))  # noqa: C419
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore")
+    fork_ranks(be_rank, 2)

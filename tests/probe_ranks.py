@@ -6,13 +6,11 @@ It runs in the oldest stack too, and forks its ranks so that they may outnumber 
 import contextlib
 import json
 import os
-import socket
-import sys
-import traceback
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from forked_ranks import fork_ranks
 
 from trainmark.worker.frameworks.pytorch.process_group import TorchPeers
 from trainmark.worker.protocol import RankPlacement, Rendezvous, Spec
@@ -111,19 +109,5 @@ def be_rank(rank, listener):
     peers.leave()
 
 
-def main():
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    listener = socket.create_server(("127.0.0.1", 0))
-    for rank in range(RANKS):
-        if os.fork() == 0:
-            try:
-                be_rank(rank, listener)
-                os._exit(0)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-    sys.exit(any([os.wait()[1] for _ in range(RANKS)]))  # noqa: C419
-
-
 if __name__ == "__main__":
-    main()
+    fork_ranks(be_rank, RANKS)

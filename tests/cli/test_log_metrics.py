@@ -1,16 +1,20 @@
 """The metrics of logs and of commands, from the import or the run to every command that reads them."""
 
 import os
+import re
 
 import pytest
 import recent_logs as recent
 from commands import ROOT, TINY, by_workload, in_process, read_json, run_json
 from logs import save
-from runs import plan_setup, write_run
+from runs import plan_setup, platform, write_run
 
+from trainmark.analysis.compare.scaling import find_scaling
+from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
 from trainmark.importers.command_output import judge_output
 from trainmark.plan.files.suite import load_suite
+from trainmark.store.sharing.archive import read_run
 
 LATENCY = """metrics.latency = {pattern = 'took (\\S+) ms', unit = "ms", better = "lower"}\n"""
 DECODE = f"""
@@ -171,3 +175,61 @@ def test_times_to_train_are_compared_whether_or_not_a_throughput_was_logged(tmp_
     )
     [found] = comparisons(before, after, "--metric", "time_to_train_seconds")
     assert found["ratio"]["value"] == pytest.approx(0.5)
+
+
+def test_a_serving_benchmark_loads_its_server_once_on_a_host_of_many_gpus(tmp_path):
+    text = (ROOT / "examples" / "serving.toml").read_text() + DECODE + "[workloads.vae]\n"
+    suite = save(tmp_path, text, "suite.toml")
+    cases = plan_setup(platform(gpus=4), suite=str(suite)).cases
+    assert [case.axes.copies for case in cases] == [1, 1, 4, 4]
+    cases = plan_setup(platform(gpus=4), suite=str(suite), ranks=[2]).cases
+    assert ["whole load" in str(case.unsupported) for case in cases] == [True, True, False, False]
+
+
+def test_a_reference_for_a_served_model_must_name_its_load(tmp_path):
+    run = imported(tmp_path, "run", recent.vllm(8))
+    [case] = read_json("report", run)["cases"]
+    references = in_process("reference", run).stdout
+    assert in_process("check", run, "--reference", save(tmp_path, references, "a.toml")).returncode == 0
+    by_model = save(tmp_path, references.replace(case["id"], "org/M"), "b.toml")
+    assert read_json("check", run, "--reference", by_model, code=1)["checks"][0]["result"] == "error"
+
+
+def test_no_metric_of_a_log_is_compared_between_training_and_inference(tmp_path):
+    serving, training = (imported(tmp_path, name, recent.vllm(8)) for name in ("serving", "training"))
+    manifest = training / "manifest.json"
+    manifest.write_text(re.sub(r'("is_inference": ?)true', r"\1false", manifest.read_text()))
+    refusal = in_process("compare", training, serving, "--metric", "ttft_seconds_p50").stderr
+    assert "only the second is inference" in refusal
+
+
+def test_logs_whose_global_batch_follows_the_ranks_make_a_weak_scaling_series(tmp_path):
+    def log(ranks, global_batch):
+        iterations = recent.megatron_iterations().replace("size:     8", f"size: {global_batch}")
+        return recent.megatron_arguments(world_size=ranks) + iterations
+
+    for name, global_batch, efficiency in (("weak", 16, 1), ("strong", 8, 0.5)):
+        run = imported(tmp_path, name, log(2, 8) + log(4, global_batch), "--workload", "gpt")
+        [series] = read_json("report", run)["scaling"]
+        assert (series["mode"], series["points"][1]["efficiency"]["value"]) == (name, efficiency)
+
+
+def test_the_bus_bandwidth_of_a_command_has_no_scaling_efficiency(tmp_path):
+    def series(format_name):
+        suite = save(
+            tmp_path,
+            f"[workloads.vae]\n[workloads.it]\ncommand = 'true'\nformat = '{format_name}'\n",
+            "suite.toml",
+        )
+        cases = plan_setup(suite=str(suite), ranks=[2, 4], device="cpu").cases[2:]
+        results = dict(zip((case.id for case in cases), measured, strict=True))
+        return find_scaling(cases, results)
+
+    write_run(tmp_path / "run", lambda *_: 100.0, workloads=["lenet"], ranks=[2, 4], device="cpu")
+    measured = make_report(read_run(tmp_path / "run")).cases
+    assert (len(series("torchtitan")), series("nccl-tests")) == (1, [])
+
+
+def test_list_gives_a_command_of_inference_no_weight():
+    listed = read_json("list", "--suite", ROOT / "examples" / "serving.toml")["workloads"][0]
+    assert (listed["name"], listed["weight"], listed["unit"]) == ("one_user", 0, "tokens/s (inference)")

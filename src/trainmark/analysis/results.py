@@ -159,8 +159,11 @@ class CaseResult:
             return f"{self.status}: {self.reason}"
         if metric.name == "mfu" and self.efficiency and self.efficiency.mfu_reason:
             return f"it has no mfu: {self.efficiency.mfu_reason}"
-        is_only_ours = self.is_unverified and (not metric.in_logs or metric.name == "mfu")
-        needs = "a case that trainmark measured itself" if is_only_ours else metric.needs
+        needs = metric.needs
+        if self.is_unverified and metric.name == "mfu":
+            needs = "a case that trainmark measured itself, or a usable MFU in a log of torchtitan"
+        elif self.is_unverified and not metric.in_logs:
+            needs = "a case that trainmark measured itself"
         return f"it has no {metric.name}, which needs {needs}"
 
 

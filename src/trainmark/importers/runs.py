@@ -91,6 +91,9 @@ def _cases(observations: Sequence[Observation]) -> list[tuple[Case, list[Observa
     for workload, block in blocks.items():
         rows = [vars(axes) for axes, _ in block]
         varied = [axis for axis in rows[0] if len({row[axis] for row in rows}) > 1]
+        shares = {axes.ranks and axes.global_batch and axes.global_batch / axes.ranks for axes, _ in block}
+        if len(shares) == 1 and all(shares):  # in weak scaling it only follows the ranks
+            varied = [axis for axis in varied if axis != "global_batch"]
         if not all(rounds[0].workload for rounds in block.values()):
             varied = []  # they may be of different models, so nothing compares them
         if "setting" in varied or any(axes.tool == NCCL_TESTS for axes, _ in block):

@@ -13,7 +13,7 @@ def why_not_compared(first: Case, second: Case) -> str | None:
     """Return why the rates of two workloads have no ratio, or None if they have one."""
     if first.definition.is_inference != second.definition.is_inference:
         inference, training = (first, second) if first.definition.is_inference else (second, first)
-        return f"{inference.workload} is inference, and {training.workload} is training"
+        return f"{training.workload} trains, and {inference.workload} does not"
     if first.definition.unit != second.definition.unit:
         return (
             f"{first.workload} counts {first.definition.unit}, and {second.workload} counts "

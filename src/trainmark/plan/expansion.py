@@ -159,6 +159,7 @@ class _WorkloadMatrix:
         takes_copies = ranks == [1] and not (self._scales_ranks or definition.spans_devices)
         takes_copies &= not uses_scratch(definition)
         fills_host = takes_copies and device != "cpu" and not (plan.tests_accuracy or self._has_layout)
+        fills_host &= not (definition.program and definition.program.loads_a_server)
         self._default_copies = nodes[0].slots if fills_host else 1
         self._copies = plan.copies if takes_copies and plan.copies else self._default_copies
         self._widest = max([self._copies, *(count for count in ranks if count <= slots)])
@@ -249,6 +250,11 @@ class _WorkloadMatrix:
                 and not (program.takes("ranks") or program.takes("hosts"))
             ):
                 unsupported = "its command starts its own ranks, and has no {ranks} to tell it how many"
+            if program.loads_a_server and axes.ranks > 1 and not program.starts_ranks:
+                unsupported = (
+                    "each rank would send the whole load to the server; "
+                    "leave out --ranks, or set `starts_ranks` and use {ranks}"
+                )
             values = params.placeholder_values(axes, self._device, plan.seed)
             unsupported = params.why_unmapped(workload.name, program, values) or unsupported
         return Case(

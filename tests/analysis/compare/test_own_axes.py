@@ -129,7 +129,7 @@ def test_inference_is_never_compared_with_training(write_files):
     cases = with_baseline_files([trains, serves], make_plan({"workloads": paths}))
     assert (list(pairs(cases)), [case.compared_as for case in cases]) == ([], ["c", "d"])
     assert [finding.message for finding in files.findings(cases)] == [
-        "d is not compared with c: d is inference, and c is training."
+        "d is not compared with c: c trains, and d does not."
     ]
 
 

@@ -26,7 +26,7 @@ from trainmark.system.differences import Difference
 from trainmark.worker.status import Origin, Status
 
 _FITTING = ("micro_batch", "recompute_every")
-_WORK = (*WORK_AXES, "data content", "workload file", "local modules", "architecture")
+_WORK = (*WORK_AXES, "data content", "workload file", "local modules", "architecture", "setting")
 _ALWAYS_SHOWN = ("size", "batch", "precision", "ranks")  # shown even where one side does not state them
 CAVEAT = (
     "These are separate runs, so the drift of a machine between them is not in the intervals. "
@@ -135,6 +135,7 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
         if any(part.get("gathers_half_precision") for part in parts)
         else None,
         "peak for MFU": f"{peak.flops_per_second / 1e12:g} TFLOP/s" if peak else None,
+        "setting": result.observations[0].setting if result.observations else None,  # a command's too
         "unit": result.unit,
         "threads": str(result.threads) if result.threads else None,
         "data content": source.digest[:8] if source else None,
@@ -146,8 +147,6 @@ def _conditions(result: CaseResult, setup: Setup) -> dict[str, str | None]:
 
 def _why_unlike(before: CaseResult, after: CaseResult, units: Collection[str]) -> str | None:
     """Return why the cases count different things, or None. Unnamed items may be any of `units`."""
-    if before.inference != after.inference:
-        return f"only the {'first' if before.inference else 'second'} is inference, so they are not compared"
     first, second = (case.unit.removesuffix("/s") for case in (before, after))
     meanings = [named for named, other in ((first, second), (second, first)) if other in UNNAMED_UNITS]
     if first == second or any(named in units for named in meanings):
@@ -160,6 +159,8 @@ def _values(
     before: CaseResult, after: CaseResult, metric: Metric, units: Collection[str]
 ) -> SharedRates | str:
     """Return both cases' values of the metric, or the reason they are not comparable."""
+    if before.inference != after.inference:
+        return f"only the {'first' if before.inference else 'second'} is inference, so they are not compared"
     if metric.counts_items and (reason := _why_unlike(before, after, units)):
         return reason
     if metric is RATE and before.origin == after.origin == Origin.IMPORTED:

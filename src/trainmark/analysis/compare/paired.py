@@ -116,8 +116,6 @@ def ratio_of(baseline: CaseResult, other: CaseResult, metric: Metric = RATE, cla
     before, after = baseline.values_of(metric), other.values_of(metric)
     if not (before and after) or min(before + after) <= 0 or baseline.axes.size != other.axes.size:
         return None
-    if baseline.inference != other.inference:
-        return None
     if metric is not RATE and baseline.metrics[metric.name].unit != other.metrics[metric.name].unit:
         return None
     if other.origin == Origin.IMPORTED and metric is not RATE:

@@ -7,6 +7,7 @@ from trainmark.analysis.compare.paired import ratio_of
 from trainmark.analysis.results import CaseResult
 from trainmark.analysis.stats import Estimate
 from trainmark.plan.cases import Case, Value
+from trainmark.store.artifacts.observations import NCCL_TESTS
 from trainmark.worker.status import Origin
 
 MIN_GAIN = 0.5  # each added rank must bring this share of the earlier throughput per rank
@@ -78,6 +79,12 @@ def _point(baseline: CaseResult, result: CaseResult, rate: Estimate) -> ScalingP
     )
 
 
+def _is_bus_bandwidth(case: Case) -> bool:
+    """Return whether the rate is a collective's, which is no total and does not grow with the ranks."""
+    program = case.definition.program
+    return program.format == NCCL_TESTS if program else case.definition.joins_ranks
+
+
 def find_scaling(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> list[Scaling]:
     """Return a scaling series for each set of cases that differ only in their rank count."""
     series: dict[tuple[str, tuple[tuple[str, Value], ...]], list[CaseResult]] = {}
@@ -85,7 +92,7 @@ def find_scaling(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> li
         if (
             "ranks" in case.varied
             and case.axes.ranks
-            and not (case.axes.host or case.definition.joins_ranks)
+            and not (case.axes.host or _is_bus_bandwidth(case))
             and results[case.id].rate
         ):
             others = tuple((axis, value) for axis, value in case.varied.items() if axis != "ranks")
@@ -95,7 +102,8 @@ def find_scaling(cases: Sequence[Case], results: Mapping[str, CaseResult]) -> li
         if len(members) > 1:
             members.sort(key=lambda result: result.axes.ranks)
             points = [_point(members[0], result, result.rate) for result in members if result.rate]
-            mode = "strong" if members[0].axes.global_batch else "weak"
+            global_batches = {member.axes.global_batch for member in members}  # a log states it either way
+            mode = "strong" if len(global_batches) == 1 and all(global_batches) else "weak"
             limit, unclear = _scaling_limit_of(members)
             verified = all(result.verified for result in members)
             unit = members[0].unit

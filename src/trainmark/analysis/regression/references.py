@@ -138,7 +138,8 @@ def readings(run: Run, report: Report, metric: Metric = RATE) -> Iterator[Observ
             for named_axes in (axes, dataclasses.replace(axes, copies=1))
         )
         aliases: tuple[str, ...] = (single_copy_id,)
-        if axes.ranks <= 1 and axes.tuning != "plain" and set(planned_case.modified) <= {"copies"}:
+        is_usual = axes.ranks <= 1 and axes.tuning != "plain" and not axes.setting
+        if is_usual and set(planned_case.modified) <= {"copies"}:
             aliases += (case.workload.lower(),)  # any other case is other work than the name promises
         estimate = case.metrics.get(metric.name)
         value, fault = (estimate.value, None) if estimate else (None, case.why_lacking(metric))

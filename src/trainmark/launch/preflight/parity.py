@@ -100,6 +100,6 @@ def check_models(asked: Plan, say: Say) -> tuple[list[ParityEvidence], list[str]
         plan = plan.model_copy(update={"framework": [name for name in wanted if not missing.get(name)]})
         setup = planning.make_setup(plan, suite, inventory)
         if without_model := [case.workload for case in setup.cases if not case.definition.trains]:
-            raise UserError(f"{without_model[0]} has no model. Name one, such as lenet or resnet50.")
+            raise UserError(f"{without_model[0]} trains no model. Name one, such as lenet or resnet50.")
         inventory.share(setup.sources)
         return check_parity(inventory, setup, plan, setup.cases, say), reasons

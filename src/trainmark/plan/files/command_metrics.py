@@ -1,34 +1,23 @@
 """The metrics that a suite reads from a command's output, beside its rate."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, StringConstraints
+from pydantic import BeforeValidator
 
 from trainmark.plan.files import validation
+from trainmark.plan.files.output_patterns import Figure, Take
 from trainmark.plan.files.references import RATE_NAME, Better, metric_name
 from trainmark.plan.options.types import Line
-
-
-def _figure(text: str) -> str:
-    try:
-        groups = re.compile(text).groups
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"'{text}' is not a regular expression: {error}.") from error
-    if groups != 1:
-        raise ValueError(rf"'{text}' needs one pair of brackets, around the number, as in 'latency: (\S+)'.")
-    return text
 
 
 class CommandMetric(validation.TomlTable):
     """How to find one figure in a command's output, and how to judge it."""
 
-    pattern: Annotated[str, StringConstraints(strip_whitespace=False), AfterValidator(_figure)]
+    pattern: Figure
     unit: Line
     better: Better
-    take: Annotated[Literal["median", "mean", "last"], validation.one_of(("median", "mean", "last"))] = (
-        "median"
-    )
+    take: Take = "median"
 
 
 def _by_name(given: Any) -> Any:

@@ -8,9 +8,7 @@ from typing import Annotated
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
-    StringConstraints,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -18,6 +16,7 @@ from pydantic import (
 
 from trainmark.plan.files import validation
 from trainmark.plan.files.command_metrics import CommandMetrics
+from trainmark.plan.files.output_patterns import Figure, Patterns, Take
 from trainmark.plan.options.param_values import BUILT_IN, INTERPRETER, NAME
 from trainmark.plan.options.types import Command, Line
 from trainmark.worker.params import split_params
@@ -42,22 +41,6 @@ _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
 
 
-def _pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except (re.error, RecursionError, OverflowError) as error:
-        raise ValueError(f"'{text}' is not a regular expression: {error}.") from error
-    if not text:
-        raise ValueError("an empty pattern matches any output. Write what must be there.")
-    return text
-
-
-def _with_a_group(text: str) -> str:
-    if re.compile(text).groups != 1:
-        raise ValueError(rf"'{text}' needs one pair of brackets, around the number, as in 'rate: (\S+)'.")
-    return text
-
-
 def _no_shell(words: list[str]) -> list[str]:
     if operator := next((word for word in words if word in _SHELL_OPERATORS), None):
         raise ValueError(f"""no shell runs the command, so {operator} means nothing. Write bash -c "...".""")
@@ -75,9 +58,6 @@ def _unit_name(unit: str) -> str:
 
 
 Unit = Annotated[Line, AfterValidator(_unit_name)]
-Pattern = Annotated[str, StringConstraints(strip_whitespace=False), AfterValidator(_pattern)]
-Patterns = Annotated[list[Pattern], BeforeValidator(validation.as_list)]
-Figure = Annotated[Pattern, AfterValidator(_with_a_group)]
 MappedWords = Annotated[Command, AfterValidator(_no_shell), AfterValidator(_no_placeholder)]
 
 
@@ -91,7 +71,7 @@ class ExternalCommand(validation.TomlTable):
     format: Annotated[str, validation.one_of(tuple(FORMATS))] | None = None
     rate: Figure | None = None
     rate_per_rank: Figure | None = None
-    take: Annotated[str, validation.one_of(("median", "mean", "last"))] = "median"
+    take: Take = "median"
     loss: Figure | None = None
     sanity: Patterns = []
     forbid: Patterns = []
@@ -132,8 +112,13 @@ class ExternalCommand(validation.TomlTable):
         return self
 
     @property
+    def loads_a_server(self) -> bool:
+        """Whether it is a serving benchmark, of which each process adds to the load on one server."""
+        return self.format in ("vllm", "sglang")
+
+    @property
     def is_inference(self) -> bool:
-        return self.inference or self.format in ("vllm", "sglang")
+        return self.inference or self.loads_a_server
 
     @property
     def counts(self) -> str:

@@ -58,8 +58,8 @@ def _listed(name: str, entry: Entry) -> ListedWorkload:
     if entry.command or is_file_name(target):
         return ListedWorkload(
             name=name,
-            weight=entry.weight,
-            unit=f"{entry.counts}/s" if entry.command else None,
+            weight=0.0 if entry.is_inference else entry.weight,
+            unit=f"{entry.counts}/s{' (inference)' if entry.is_inference else ''}" if entry.command else None,
             batch=entry.batch,
             precision=entry.precision,
             precisions=[*PRECISIONS] if entry.takes("precision") or not entry.command else [],

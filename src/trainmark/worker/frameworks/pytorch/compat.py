@@ -216,13 +216,16 @@ def device_uuid(properties: Any) -> str | None:
     return str(uuid) if uuid and str(uuid).strip("0-") else None
 
 
-def forbid_fused_transformer() -> None:
+def forbid_fused_transformer(kind: str) -> None:
     """Stop PyTorch's encoder layers from running as one operator, which ignores a CPU's autocast.
 
-    PyTorch avoids it by itself only under CUDA's autocast. Older releases have no switch.
+    PyTorch avoids it by itself only under CUDA's autocast. Older releases have no switch, so on a CPU
+    they get that autocast, which leaves a CPU's tensors alone.
     """
     if hasattr(torch.backends, "mha"):
         torch.backends.mha.set_fastpath_enabled(False)
+    elif kind == "cpu":
+        torch.set_autocast_enabled(True)
 
 
 def set_cudnn(enabled: bool) -> None:

@@ -147,7 +147,7 @@ class TorchTrainer(Clock):
                 bypass_cudnn(layer)
                 self.applied["cudnn_recurrent"] = False
         if self.is_inference and self._half_type:
-            compat.forbid_fused_transformer()
+            compat.forbid_fused_transformer(self.device.type)
         has_lstm = any(isinstance(layer, nn.LSTM) for layer in self.recurrent_layers)
         if self.device.type == "cpu" and self._half_type and has_lstm:
             # oneDNN trains no LSTM in fp16, and one in bf16 only where the processor has that type.
