@@ -5,9 +5,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from training import build
 
 from trainmark.plan import catalog
+from trainmark.worker.frameworks.pytorch import compat
 from trainmark.worker.frameworks.pytorch.adapter import count_step_flops
 from trainmark.worker.frameworks.pytorch.inference import OutputWatch
 from trainmark.worker.frameworks.pytorch.measure.flop_counter import FlopCounter
+from trainmark.worker.protocol import UnsupportedError
 
 TAKERS = [name for name, known in catalog.built_in().items() if known.takes_forward_only]
 
@@ -73,3 +75,22 @@ def test_pytorchs_fused_transformer_operators_count_as_their_parts(is_whole_laye
         layer.eval()(x) if is_whole_layer else layer.eval().self_attn(x, x, x, need_weights=False)
     weights = 4 * 16 * 16 + (2 * 16 * 48 if is_whole_layer else 0)
     assert (counter.products, counter.by_precision) == (1, {"fp32": 2 * 15 * weights + 4 * 3 * 5 * 5 * 16})
+
+
+def test_a_large_model_is_unsupported_in_an_old_pytorch(monkeypatch):
+    monkeypatch.setattr(compat, "VERSION", (2, 1))
+    with pytest.raises(UnsupportedError, match="or later"):
+        forward_only("llama8b")
+
+
+def test_an_encoder_follows_a_cpus_autocast_in_a_pytorch_without_the_switch(monkeypatch):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 48, batch_first=True).eval(), torch.randn(3, 5, 16)
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.backends, "mha")
+        compat.forbid_fused_transformer("cpu")
+    try:
+        with torch.no_grad(), torch.autocast("cpu"), FlopCounter(torch.device("cpu")) as counter:
+            layer(x)
+    finally:
+        torch.set_autocast_enabled(False)
+    assert (counter.products > 1, set(counter.by_precision)) == (True, {"bf16"})

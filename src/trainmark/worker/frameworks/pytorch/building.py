@@ -25,10 +25,10 @@ def seed_everything(seed: int) -> None:
 
 def build(spec: Spec, placement: RankPlacement, device: torch.device) -> Workload:
     """Load the workload's class, create the workload and call its `build()` with the run's seed."""
-    if spec.layout:
+    if spec.layout or (spec.forward_only and spec.architecture):
         compat.require_layouts()
-        if spec.precision == "fp16":
-            raise UnsupportedError("a large language model or a layout cannot train in fp16; use bf16")
+    if spec.layout and spec.precision == "fp16":
+        raise UnsupportedError("a large language model or a layout cannot train in fp16; use bf16")
     workload = plugins.load(spec.definition, spec.definition_digest)(spec, placement, device)
     seed_everything(spec.seed)
     workload.build()
