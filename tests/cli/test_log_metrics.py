@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 
 import pytest
 import recent_logs as recent
@@ -233,3 +234,11 @@ def test_the_bus_bandwidth_of_a_command_has_no_scaling_efficiency(tmp_path):
 def test_list_gives_a_command_of_inference_no_weight():
     listed = read_json("list", "--suite", ROOT / "examples" / "serving.toml")["workloads"][0]
     assert (listed["name"], listed["weight"], listed["unit"]) == ("one_user", 0, "tokens/s (inference)")
+
+
+def test_compare_lists_the_load_of_a_command_where_it_changed(run, tmp_path):
+    other = shutil.copytree(run[0], tmp_path / "other")
+    [observation] = other.glob("trials/one_user*/001/observation.json")
+    observation.write_text(observation.read_text().replace("8 at once", "9 at once"))
+    found = {one["workload"]: one["differences"] for one in comparisons(run[0], other)}
+    assert ([change["what"] for change in found["one_user"]], found["many_users"]) == (["setting"], [])
