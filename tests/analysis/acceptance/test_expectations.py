@@ -144,4 +144,4 @@ def test_every_built_in_range_names_known_cards_and_ends_within_their_peaks():
 def test_the_csv_has_the_verdict(tmp_path):
     report_of(tmp_path, "membw", 2_000)
     header, row = trainmark("report", tmp_path / "run", "--format", "csv").stdout.splitlines()
-    assert (header.split(",")[-1], row.split(",")[-1]) == ("expectation", "low")
+    assert row.split(",")[header.split(",").index("expectation")] == "low"
