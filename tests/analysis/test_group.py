@@ -33,7 +33,7 @@ def test_the_report_has_the_problems_stack_and_machine_of_every_job(tmp_path):
         ("default", PACKAGES["torch"]),
         ("default in 2n", "2.1.2"),
     ]
-    text = " ".join(in_process("report", tmp_path).stdout.split())
+    text = " ".join(in_process("report", tmp_path, "--full").stdout.split())
     assert "torch is 2.1.2 on job 2n" in text
     assert "host of 2n n7" in text
 

@@ -130,7 +130,7 @@ def test_synthetic_trains_the_same_model_with_no_input_and_each_loader_is_a_case
         None,
     ]
     assert (cases[3]["data_wait"], cases[3]["evidence"]["details"]["classes"]) == (0, 3)
-    assert "read from" in in_process("report", tmp_path / "run").stdout
+    assert "read from" in in_process("report", tmp_path / "run", "--full").stdout
 
 
 @pytest.mark.system

@@ -127,7 +127,7 @@ def test_a_soak_sees_a_rate_fall_and_telemetry_leaves_out_what_is_not_there(tmp_
     seen = case["telemetry"]
     assert (seen["devices"], seen["device_joules_per_item"]) == ([], None)
     assert 0 < seen["trial_cores"] < 1  # it mostly sleeps
-    assert "device J/item" not in in_process("report", tmp_path / "run").stdout
+    assert "device J/item" not in in_process("report", tmp_path / "run", "--full").stdout
 
 
 @pytest.mark.parametrize(

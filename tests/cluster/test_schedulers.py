@@ -176,7 +176,7 @@ def test_split_partitions_and_stacks_make_one_table(bed, folder, untrained):
     jobs = ",".join(job["id"] for job in bed.json("status", folder / "run")["jobs"])
     asked = bed.do("on", "head", "squeue", "-h", "-t", "all", "-j", jobs, "-o", "%P:%D").split()
     assert sorted(asked) == ["main:1", "main:2", "other:1", "other:2"]
-    assert "Rates by partition, stack and ranks" in bed.trainmark("report", folder / "run").stdout
+    assert "Rates by partition, stack and ranks" in bed.trainmark("report", folder / "run", "--full").stdout
 
 
 @pytest.mark.long

@@ -67,7 +67,7 @@ def test_a_gpu_that_breaks_in_a_failed_trial_is_named_until_it_is_retried(gpu, t
         ("errors", SECOND),
         ("errors", SECOND),
     ]
-    text = " ".join(in_process("report", run).stdout.split())
+    text = " ".join(in_process("report", run, "--full").stdout.split())
     assert all(words in text for words in ("link 4", "grew by 900", "Xid 48", "Xid 45"))
 
     for name in ("breaks", "1.nvlink.4"):

@@ -78,7 +78,7 @@ def test_a_comparison_says_which_is_faster_and_how_surely(tmp_path, ratios, sent
 @pytest.mark.parametrize("arguments", [[], ["--full"]])
 def test_only_a_run_of_the_suite_speaks_of_a_score(tmp_path, arguments):
     named = shown(tmp_path / "named", lambda case, number: 100.0, *arguments, workloads="vae,wlm", rounds=1)
-    assert not re.search("score|suite", named, re.IGNORECASE)
+    assert not re.search(r"\b(score|suite)\b", named, re.IGNORECASE)
     assert "Partial score" in words(
         shown(tmp_path, lambda case, number: 100.0, *arguments, skip="vae", rounds=1)
     )

@@ -71,7 +71,7 @@ def page_titles(report):
 )
 def test_every_format_has_the_same_titles_in_the_same_order(reports, name, expected):
     report = reports[name]
-    text_titles = re.findall(r"(?m)^(.+)\n-+$", render_report(report, "text"))
+    text_titles = re.findall(r"(?m)^(.+)\n-+$", render_report(report, "text", is_full=True))
     assert expected <= set(text_titles)
     assert re.findall(r"(?m)^## (.+)", render_report(report, "md")) == text_titles
     assert [title for title in page_titles(report) if title not in PAGE_ONLY] == text_titles
@@ -79,7 +79,7 @@ def test_every_format_has_the_same_titles_in_the_same_order(reports, name, expec
 
 @pytest.mark.parametrize("format_name", ["text", "md", "html"])
 def test_every_format_lists_all_of_many_failures(reports, format_name):
-    shown = render_report(reports["batches"], format_name)
+    shown = render_report(reports["batches"], format_name, is_full=True)
     assert shown.count("oom: it broke (log:") == len(FAILED_BATCHES)
 
 
@@ -88,7 +88,7 @@ def test_repeated_warnings_are_folded_on_a_page_and_none_is_lost(reports):
     warnings = [dataclasses.replace(report.findings[0], message=f"Warning {n}.") for n in range(15)]
     report = dataclasses.replace(report, findings=warnings)
     assert "3 more warnings like these" in page_body(report)
-    for shown in (page_body(report), render_report(report, "text")):
+    for shown in (page_body(report), render_report(report, "text", is_full=True)):
         assert re.findall(r"Warning (\d+)\.", shown) == [str(n) for n in range(15)]
 
 
@@ -111,4 +111,6 @@ def test_a_section_without_data_has_no_heading(reports):
 
 def test_the_table_of_cases_has_a_column_for_micro_batches(tmp_path):
     write_run(tmp_path / "run", lambda case, n: 100, workloads="wlm", batch=8, micro_batch=2, rounds=1)
-    assert re.search(r"(?m)^workload .* micro_batch ", render_report(read_report(tmp_path / "run"), "text"))
+    assert re.search(
+        r"(?m)^workload .* micro_batch ", render_report(read_report(tmp_path / "run"), "text", is_full=True)
+    )

@@ -14,6 +14,7 @@ from trainmark.present.sections import SECTIONS
 from trainmark.present.sections.failures import lines_by_cause
 from trainmark.present.sections.headline import about, text_opening
 from trainmark.present.sections.notes import notes
+from trainmark.present.sections.timing import method_sentences
 from trainmark.present.tidying import tidied
 
 _MAX_LINES = 40
@@ -80,6 +81,8 @@ def _fitted(report: Report, found: Sequence[tuple[str, str]], room: int) -> list
 
 def _by_importance(report: Report) -> list[tuple[str, str]]:
     found = [note for note in notes(report, is_short=True) if note[0] not in _SAID_ABOVE]
+    if any(each.interleaved_pairs < each.pairs for each in asked_comparisons(report)):
+        found += [("timing", sentence) for sentence in method_sentences(report)]
     kinds = [kind for kind, _ in found]
 
     def rank(index: int) -> tuple[bool, int]:

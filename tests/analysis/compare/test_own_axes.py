@@ -58,7 +58,7 @@ def test_a_param_gives_a_paired_ratio_in_every_format(write_files, tmp_path):
     assert [case["axes"]["params"] for case in report["cases"]] == [{"width": "8"}, {"width": "32"}]
     rows = csv.DictReader(io.StringIO(in_process("report", folder.path, "--format", "csv").stdout))
     assert [row["params"] for row in rows] == ["width=8", "width=32"]
-    assert headline(make_report(folder.read()))[0].startswith("a: width 32 at 0.25")
+    assert headline(make_report(folder.read()))[0].startswith("a: width 8 is 4.00 times as fast as width 32")
 
 
 def test_separate_runs_match_by_value(write_files, tmp_path):
@@ -90,7 +90,7 @@ def test_files_are_compared_where_their_units_agree(write_files, tmp_path):
     ]
     assert [found.ratio.low for found in report.comparisons] == pytest.approx([3, 0.5])
     text = in_process("report", folder.path).stdout
-    assert "batch 64 against 32, precision bf16 against fp32" in text
+    assert "batch (b has 64, not 32) and precision (b has bf16, not fp32)" in text
     assert "c is not compared with a: a counts images, and c counts tokens." in text
     assert report.comparisons[1].also_differs == []
 
@@ -98,8 +98,10 @@ def test_files_are_compared_where_their_units_agree(write_files, tmp_path):
 def test_the_headline_says_what_else_differs(write_files, tmp_path):
     folder = write_run(tmp_path / "run", lambda case, _: case.axes.batch, workloads=write_files("ab"))
     line = headline(make_report(folder.read()))[0]
-    assert line.startswith("b at 2")
-    assert line.endswith("faster; they also differ in batch, precision")
+    assert line.startswith("b is 2.00 times as fast as a")
+    assert line.endswith(
+        "; they also differ in batch (b has 64, not 32) and precision (b has bf16, not fp32)"
+    )
 
 
 def test_compared_files_run_next_to_each_other_in_every_round(write_files, tmp_path):

@@ -27,8 +27,9 @@ def test_energy_is_that_of_all_copies_over_all_their_items(tmp_path):
     report = report_with(tmp_path, [300.0, 200.0])
     seen = report.cases[0].telemetry
     assert (seen.device_joules_per_item.value, seen.cpu_joules_per_item.value) == (500 / 2000, 150 / 2000)
-    [line] = [line.split() for line in REPORT.render(report, "text").splitlines() if "GPU-1" in line]
-    assert line[3:] == ["90%", "1.000", "70", "-", "200", "no"]
+    text = " ".join(REPORT.render(report, "text").split())
+    assert "GPU-0 300 wlm GPU-1 200" in text
+    assert "utilisation 90%; memory GiB 1.000; Celsius 70; throttled no" in text
 
 
 def test_one_card_with_no_sensor_leaves_no_energy_rather_than_too_little(tmp_path):

@@ -95,7 +95,7 @@ def test_the_shapes_of_matmul_are_reported_with_how_often_each_was_chosen(tmp_pa
     report = probe_report(tmp_path / "run", search, gpus=1, workloads="matmul", sweep=True, rounds=3)
     assert report.cases[0].sweep is None
     assert [shape.chosen_rounds for shape in report.cases[0].shapes] == [1, 2]
-    assert "2 x 13 x 4 752,000 - 2 of 3" in text_of(report)
+    assert "2 x 13 x 4 752,000 2 of 3" in text_of(report)
 
 
 @pytest.mark.parametrize(

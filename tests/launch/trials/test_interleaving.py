@@ -54,7 +54,7 @@ def test_cases_take_turns_and_a_waiting_one_does_nothing(tmp_path):
     for case, window in zip(report["cases"], windows(report), strict=True):
         [part] = case["evidence"]["trained"]["parts"]
         assert (part["timed_updates"], part["updates_outside_slices"]) == (24, window["untimed_steps"])
-    assert "were interleaved" in in_process("report", tmp_path / "run").stdout
+    assert "were interleaved" in in_process("report", tmp_path / "run", "--full").stdout
 
     lines = [line.split() for line in (tmp_path / "journal.py.journal").read_text().splitlines()]
     steps = [(index, case) for index, (case, what) in enumerate(lines) if what == "step"]
@@ -143,7 +143,7 @@ def test_cases_that_cannot_take_turns_get_whole_windows_and_the_report_says_why(
     [comparison] = report["comparisons"]
     assert (comparison["pairs"], comparison["interleaved_pairs"]) == (3, 0)
     assert all(reason in given for given in comparison["whole_window_reasons"])
-    assert reason in " ".join(in_process("report", tmp_path / "run").stdout.split())
+    assert reason in " ".join(in_process("report", tmp_path / "run", "--full").stdout.split())
 
 
 @pytest.mark.system

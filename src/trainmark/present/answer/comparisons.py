@@ -63,10 +63,21 @@ def _claim(comparison: Comparison) -> str:
 def _caveats(comparison: Comparison) -> list[str]:
     caveats = []
     if comparison.parity not in (None, "passed"):
-        caveats.append(f"They were not shown to compute the same: parity {comparison.parity}.")
-    if differences := [change.what.replace("_", " ") for change in comparison.also_differs]:
-        caveats.append(f"They also differ in {' and '.join(differences)}.")
+        caveats.append(f"they were not shown to compute the same (parity {comparison.parity})")
+    if differences := [
+        f"{change.what.replace('_', ' ')} ({comparison.other} has {change.other}, not {change.baseline})"
+        if comparison.axis == WORKLOAD
+        else change.what.replace("_", " ")
+        for change in comparison.also_differs
+    ]:
+        caveats.append(f"they also differ in {' and '.join(differences)}")
     return caveats
+
+
+def _with_caveats(claim: str, caveats: Sequence[str]) -> str:
+    """Put the caveats into the first sentence, which a headline shows alone."""
+    first, _, rest = claim.removesuffix(".").partition(". ")
+    return "; ".join([first, *caveats]) + "." + f" {rest}." * bool(rest)
 
 
 def sentences(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
@@ -79,7 +90,7 @@ def sentences(report: Report, comparisons: Sequence[Comparison]) -> list[str]:
     for comparison in comparisons:
         marks = [subjects[comparison.axis][comparison.other_case], "unverified" * (not comparison.verified)]
         subject = ", ".join(filter(None, marks))
-        lines.append(" ".join([f"{subject}: " * bool(subject) + _claim(comparison), *_caveats(comparison)]))
+        lines.append(f"{subject}: " * bool(subject) + _with_caveats(_claim(comparison), _caveats(comparison)))
     return lines
 
 
@@ -100,10 +111,9 @@ def tallies(comparisons: Sequence[Comparison]) -> list[str]:
         )
         ratios = sorted(each.ratio.value for each in group)
         spread = " to ".join(dict.fromkeys(times(ratios[end]) for end in (0, -1)))
-        caveats = dict.fromkeys(caveat for each in group for caveat in _caveats(each))
+        caveats = dict.fromkeys(f"; in some {caveat}" for each in group for caveat in _caveats(each))
         lines.append(
             f"{other} against {baseline}{', unverified' * (not all(each.verified for each in group))}: "
-            f"{spread} times the rate in {count(len(group), 'comparison')} ({counted})."
-            + "".join(f" In some of them, t{caveat[1:]}" for caveat in caveats)
+            f"{spread} times the rate in {count(len(group), 'comparison')} ({counted}){''.join(caveats)}."
         )
     return lines

@@ -36,11 +36,12 @@ class Section:
     # An --each-host run repeats every case on every host, so most sections would be too long for it.
     runs: Literal["ordinary", "each_host", "all"] = "ordinary"
     # The short report has it too, because a run has this section only if it asked for what it shows.
-    in_brief: bool = False
+    in_brief: bool | Callable[[Report], bool] = False
 
     def is_in_brief(self, report: Report) -> bool:
         """A fleet's suite asks for many measurements at once, so its short report has only its verdict's."""
-        return self.in_brief and (self.runs == "each_host" or not report.fleet)
+        is_asked = self.in_brief(report) if callable(self.in_brief) else self.in_brief
+        return is_asked and (self.runs == "each_host" or not report.fleet)
 
     def _applies_to(self, report: Report) -> bool:
         return self.runs in ("all", "each_host" if report.fleet else "ordinary")

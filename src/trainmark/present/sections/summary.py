@@ -152,6 +152,10 @@ SECTIONS = (
         caption=charts.RATIOS_CAPTION,
     ),
     Section("Subscores", lambda report: [subscores_table(report)]),
-    Section("Other metrics", lambda report: [metrics_table(report)]),
+    Section(
+        "Other metrics",
+        lambda report: [metrics_table(report)],
+        in_brief=lambda report: all(case.is_unverified for case in report.cases),
+    ),
     Section("Kernels and compiling", lambda report: [kernels_table(report.cases)]),
 )
