@@ -307,5 +307,5 @@ def test_the_report_names_the_adapter_and_shows_the_rates(tmp_path):
     assert report.acceptance.look_at == {"n7": [adapter("n7", 3)]}
     text = " ".join(REPORT.render(report, "text").split())
     assert "device 3 24.00 n7" in text
-    assert "7 56 1 2 GiB 384.0 384.0" in text
+    assert "7 56 1 In every row: message 2 GiB; median, GB/s 384.0; slowest 384.0." in text
     assert "s0 3 384.0 1,152" in text

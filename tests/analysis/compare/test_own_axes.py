@@ -90,7 +90,7 @@ def test_files_are_compared_where_their_units_agree(write_files, tmp_path):
     ]
     assert [found.ratio.low for found in report.comparisons] == pytest.approx([3, 0.5])
     text = in_process("report", folder.path).stdout
-    assert "batch (b has 64, not 32) and precision (b has bf16, not fp32)" in text
+    assert "batch (b has 64, not 32) and precision (b has bf16, not fp32)" in " ".join(text.split())
     assert "c is not compared with a: a counts images, and c counts tokens." in text
     assert report.comparisons[1].also_differs == []
 

@@ -212,14 +212,14 @@ def _run_findings(run: Run, setup: Setup) -> Iterator[Finding]:
             )
     if run.damaged_trials:
         has_bundle = any(name.startswith(BUNDLES) for name in run.damaged_trials)
-        first, *others = run.damaged_trials
+        damaged, *others = run.damaged_trials
         what = "trials or bundles of trials" if has_bundle else "trials"
         yield Finding(
             "damaged",
             (
-                f"{len(run.damaged_trials):,} {what} have damaged files and are left out, such as {first}. "
+                f"{len(run.damaged_trials):,} {what} have damaged files and are left out, such as {damaged}. "
                 if others
-                else f"{first} is damaged, and its results are left out. "
+                else f"{damaged} is damaged, and its results are left out. "
             )
             + ("Import the logs again." if setup.is_imported else "--resume runs them again."),
         )
