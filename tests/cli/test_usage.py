@@ -94,7 +94,7 @@ def test_without_pytorch_list_works_and_doctor_says_what_to_install(tmp_path):
     (tmp_path / "torch.py").write_text("raise ModuleNotFoundError('No module named torch', name='torch')")
     env = {"PYTHONPATH": str(tmp_path)}
     listed = {workload["name"]: workload for workload in run_json("list", env=env)["workloads"]}
-    assert (len(listed), listed["wlm"]["weight"], listed["wlm"]["reads"]) == (35, 8, "text")
+    assert (len(listed), listed["wlm"]["weight"], listed["wlm"]["reads"]) == (43, 8, "text")
     done = trainmark("doctor", env=env)
     assert done.returncode == 1
     assert "pip install torch" in " ".join(done.stdout.split())

@@ -112,4 +112,4 @@ def test_it_installs_with_no_network_alone_and_from_a_git_url(reader):
     reader.follow("docs/installing.md")
     reader.type('offline/bin/pip install --force-reinstall --no-deps "git+file://$PWD"')
     away = f"rm -r src && cd .. && {reader.folder}/offline/bin/trainmark run --suite classic --quick"
-    assert "\nScore: " in reader.type(away)
+    assert "Score: " in reader.type(away)

@@ -48,7 +48,9 @@ def test_the_quick_suite_scores_from_the_wheel_without_a_network(installed, ever
     command = [installed / "venv" / "bin" / "trainmark", "run", "--quick", "--device", "cpu"]
     done = subprocess.run(command, cwd=installed, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "\nScore: " in done.stdout
+    assert done.stdout.startswith("Score: ")
+    assert len(done.stdout.splitlines()) <= 40
+    assert max(map(len, done.stdout.splitlines())) <= 100
     assert "\x1b" not in done.stderr
     assert "[1/19] round 1" in done.stderr
     [run] = installed.glob("trainmark-runs/*")

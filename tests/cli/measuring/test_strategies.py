@@ -82,7 +82,7 @@ def test_none_is_marked_as_not_training_one_model(compared):
 
 def test_text_and_csv_show_the_communication(compared):
     text = in_process("report", compared["run"], "--full").stdout
-    assert all(words in text for words in ("of the bound", "network is", "Loss at equal steps", "perplexity"))
+    assert all(words in text for words in ("ideal rate", "network is", "Loss at equal steps", "perplexity"))
     first = next(csv.DictReader(io.StringIO(in_process("report", compared["run"], "--format", "csv").stdout)))
     assert float(first["bytes_per_step"]) == pytest.approx(4 * VGG_PARAMETERS, rel=1e-3)
 

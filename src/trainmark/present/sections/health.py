@@ -46,4 +46,4 @@ def _health(report: Report) -> Blocks:
     return [_summary(report.fleet), Items([*unchecked, *notes])]
 
 
-SECTIONS = (Section("Health", _health, runs="each_host"),)
+SECTIONS = (Section("Health", _health, runs="each_host", in_brief=lambda report: not report.acceptance),)

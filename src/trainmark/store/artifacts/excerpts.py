@@ -12,7 +12,7 @@ from trainmark.store.artifacts.tracebacks import OwnLine, find_own_line
 from trainmark.store.layout import INSPECTIONS
 from trainmark.worker.graphs.analysis.summaries import INSPECTION_FILE, Inspection
 
-_MAX_LINES, _MAX_LOG_BYTES, _MAX_LOGS = 30, 8192, 500
+_MAX_LINES, _MAX_LOG_BYTES, _MAX_LOGS = 50, 8192, 500
 _MAX_TRACEBACK_BYTES = 1 << 16
 _MAX_PICTURE_BYTES = 6 << 20
 _COLOUR_CODE = re.compile(r"\x1b(?:\[[\d;:?]{0,40}[A-Za-z]|\(B)")
