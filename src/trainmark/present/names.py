@@ -1,22 +1,20 @@
 """Names cases by what differs between them."""
 
 import collections
-import os
+import re
 from collections.abc import Sequence
 
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.axes import PARAM_PREFIX, param_axis
 from trainmark.worker.params import split_params
 
-_MAX_PATH_LENGTH = 22
+_LONG_PATH = re.compile(r"(?=\S{23})\S*((?:/[^\s/]+){2})")  # its last two parts are kept
 _NAMED_AXES = ("cudnn", "link_rate", "recompute", "loader", "stack")  # whose values do not explain themselves
 
 
 def describe_value(axis: str, value: object) -> str:
     """Format an axis value for a label, with the axis's name where the value alone is unclear."""
-    text = str(value)
-    if os.sep in text and len(text) > _MAX_PATH_LENGTH:
-        text = f"…{text[-_MAX_PATH_LENGTH:]}"
+    text = _LONG_PATH.sub(r"…\1", str(value))
     if axis.startswith(PARAM_PREFIX):
         return f"{axis.removeprefix(PARAM_PREFIX)} {text}"
     if axis == "ranks":
