@@ -1,3 +1,5 @@
+import tarfile
+
 import pytest
 from commands import TINY, write_workload
 
@@ -67,4 +69,7 @@ def test_each_bad_host_is_named_and_can_be_tested_again(bed, folder, even_links)
     again = bed.json("run", "--resume", folder / "run", "--retry-failed", code=1)
     assert again["fleet"]["bad_hosts"] == "n4"
     assert again["earlier_attempts"][0]["hosts"] == {host["name"]: host["faults"] for host in hosts}
-    assert len([*(folder / "run").glob("attempts/002/*host.n1/*/ending.json")]) == 3
+    for trial in report["cases"][0]["rounds"]:  # the first attempt's evidence is still there
+        with tarfile.open(folder / "run" / trial["bundle"]) as bundle:
+            assert f"{trial['folder']}/ending.json" in bundle.getnames()
+    assert [trial["leg"] for trial in again["cases"][0]["rounds"]] == [2] * 3
