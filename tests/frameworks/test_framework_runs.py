@@ -132,7 +132,7 @@ def test_a_comparison_of_networks_that_differ_says_so(tmp_path, every_core):
     options = [*TINY, "--framework", "torch,jax", "--quick", "--out", tmp_path / "run"]
     done = trainmark("run", write_network(tmp_path, changes), *options)
     assert done.returncode == 1
-    assert "but parity failed" in done.stdout
+    assert "not shown to compute the same (parity failed)" in " ".join(done.stdout.split())
     assert "the output of the layer multiply departs first" in " ".join(done.stdout.split())
 
 

@@ -49,8 +49,6 @@ def test_it_stops_goes_on_and_leaves_an_archive_and_a_summary_without_speeds(gpu
         assert row in summary
     assert not re.search(r"/s\b|FLOP|MFU|\d (s|ms|min)\b", summary + printed)
     for case in run_json("report", tmp_path / "gpu-check" / "steps" / "modern" / "run")["cases"]:
-        shown = re.search(
-            rf"^\| {case['workload']} \| \d+ \| bf16 \| ([\d.,]+) \| - \|$", summary, re.MULTILINE
-        )
+        shown = re.search(rf"^\| {case['workload']} \| \d+ \| bf16 \| ([\d.,]+) \|$", summary, re.MULTILINE)
         peak_bytes = case["efficiency"]["peak_memory_bytes"]
         assert float(shown[1].replace(",", "")) == pytest.approx(peak_bytes / 2**20, rel=1e-3)
