@@ -15,7 +15,7 @@ from trainmark.present.sections.failures import lines_by_cause
 from trainmark.present.sections.headline import about, text_opening
 from trainmark.present.sections.notes import notes
 from trainmark.present.sections.timing import method_sentences
-from trainmark.present.tidying import tidied
+from trainmark.present.tidying import short_names, tidied
 
 _MAX_LINES = 40
 _MAX_FAILURES = 3
@@ -40,7 +40,7 @@ def _next_steps(report: Report, run: str) -> list[str]:
         steps.append(f"To finish it: trainmark {verb} --resume {run}")
     elif is_folder and (report.fleet.bad_hosts if report.fleet else any(case.log for case in report.cases)):
         steps.append(f"After a fix: trainmark {verb} --resume {run} --retry-failed")
-    elif is_folder and any(case.rate and case.rate.low is None for case in report.cases):
+    elif is_folder and trust.is_first_look(report):
         steps.append(f"For intervals, run it again with --rounds {MIN_ROUNDS} or more, and without --quick.")
     elif is_folder and len(needed) > 1 and any(needed):
         steps.append(f"For clearer verdicts, run it again with --rounds {min(filter(None, needed))} or more.")
@@ -65,16 +65,16 @@ def _failures(report: Report) -> Document:
     lines = [] if report.fleet else lines_by_cause(report)  # the answer has a fleet's faults
     if (more := len(lines) - _MAX_FAILURES) > 1:
         lines = [*lines[:_MAX_FAILURES], f"--full has {more:,} more causes."]
-    return [*tidied([Items(lines)], report)] if lines else []
+    return [Items(lines)] if lines else []
 
 
-def _fitted(report: Report, found: Sequence[tuple[str, str]], room: int) -> list[str]:
+def _fitted(found: Sequence[tuple[str, str]], room: int, case_names: dict[str, str]) -> list[str]:
     """Return as many notes as fit in so many lines, and then the topics of the others."""
     for shown in range(min(len(found), room), -1, -1):
         lines = [text for _, text in found[:shown]]
         if left := [kind for kind, _ in found[shown:]]:
             lines.append(f"--full has {count(len(left), 'more note')}, on {names([*dict.fromkeys(left)])}.")
-        if as_text([*tidied([Items(lines)], report)]).count("\n") <= room:
+        if as_text([*tidied([Items(lines)], case_names)]).count("\n") <= room:
             break
     return lines
 
@@ -113,11 +113,14 @@ def brief(report: Report) -> Document:
     asked = (
         block for section in SECTIONS if section.is_in_brief(report) for block in section.for_text(report)
     )
-    doubts = " ".join(trust.doubts(report))
+    doubts, case_names = " ".join(trust.doubts(report)), short_names(report)
     basis = [*filter(None, [Toned(doubts, "warn"), trust.assurance(report), about(report)])]
-    opening = [*_joined([*tidied(answer(report), report)]), Lines(basis)]
-    rest = [*tidied([*main_table(report), *asked], report, keeps_columns=not report.fleet), _ending(report)]
-    failures = _failures(report)
+    opening = [*_joined([*tidied(answer(report), case_names)]), Lines(basis)]
+    rest = [
+        *tidied([*main_table(report), *asked], case_names, keeps_columns=not report.fleet),
+        _ending(report),
+    ]
+    failures = [*tidied(_failures(report), case_names)]
     room = _MAX_LINES - 1 - as_text([*opening, *failures, *rest]).count("\n")
-    shown = _fitted(report, _by_importance(report), max(_MIN_NOTE_LINES, room))
-    return [*opening, *failures, *tidied([Items(shown)] if shown else [], report), *rest]
+    shown = _fitted(_by_importance(report), max(_MIN_NOTE_LINES, room), case_names)
+    return [*opening, *failures, *tidied([Items(shown)] if shown else [], case_names), *rest]

@@ -9,12 +9,12 @@ from trainmark.present.sections.communication import COMMUNICATION_COLUMNS, comm
 from trainmark.present.sections.external import verification_of
 from trainmark.present.sections.hardware import HARDWARE_COLUMNS, hardware_cells, mfu_of
 from trainmark.present.sections.headline import text_opening
-from trainmark.present.tidying import tidied
+from trainmark.present.tidying import short_names, tidied
 
 
 def _document(report: Report) -> Document:
     sections = (block for section in SECTIONS for block in section.for_text(report))
-    return [*tidied([*text_opening(report), *sections], report)]
+    return [*tidied([*text_opening(report), *sections], short_names(report))]
 
 
 def _sheet(report: Report) -> Table:

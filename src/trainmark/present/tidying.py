@@ -48,10 +48,9 @@ def without_constant_columns(table: Table) -> list[Table | str]:
 
 
 def tidied(
-    blocks: Iterable[T], report: Report, keeps_columns: bool = False
+    blocks: Iterable[T], names: dict[str, str], keeps_columns: bool = False
 ) -> Iterator[T | Items | Table | str]:
-    """Yield the sentences, lists and tables tidied, and any other block as it is."""
-    names = short_names(report)
+    """Yield the sentences, lists and tables tidied, and any other block as it is. See `short_names`."""
     for block in blocks:
         if isinstance(block, Table):
             header = [_renamed(name.lstrip(">"), names) for name in block.header]

@@ -16,6 +16,11 @@ def share_of(part: int, whole: int, noun: str) -> str:
     return f"the {noun}" if whole == 1 else f"both {noun}s" if whole == 2 else f"all {count(whole, noun)}"
 
 
+def is_first_look(report: Report) -> bool:
+    """Return whether some rate has no interval."""
+    return any(case.rate and case.rate.low is None for case in report.cases)
+
+
 def _without_interval(report: Report) -> str | None:
     rated = [case.rate for case in report.cases if case.rate]
     lacking = sum(rate.low is None for rate in rated)

@@ -12,7 +12,7 @@ from trainmark.present.html import charts
 from trainmark.present.html.blocks import Page, Part, titled
 from trainmark.present.sections import SECTIONS
 from trainmark.present.sections.headline import about, headline, key_findings, tone_of
-from trainmark.present.tidying import tidied
+from trainmark.present.tidying import short_names, tidied
 from trainmark.present.views.checks import VERDICT
 from trainmark.store.artifacts.excerpts import read_excerpts
 from trainmark.worker.status import Status
@@ -35,7 +35,12 @@ def page_of(report: Report, folder: Path) -> Page:
     description = about(report) if report.has_begun else _NOT_BEGUN
     title = f"Run {os.path.basename(report.run)}"
     return Page(
-        title, headline(report)[0], tone_of(report), description, [*tidied(parts, report)], doubts(report)
+        title,
+        headline(report)[0],
+        tone_of(report),
+        description,
+        [*tidied(parts, short_names(report))],
+        doubts(report),
     )
 
 

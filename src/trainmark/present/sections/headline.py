@@ -6,7 +6,7 @@ from trainmark.analysis.report import Report
 from trainmark.analysis.score import Score, ScoreEntry
 from trainmark.plan.options.frameworks import FRAMEWORKS, family
 from trainmark.present.answer.comparisons import sentences, tallies
-from trainmark.present.answer.trust import doubts
+from trainmark.present.answer.trust import doubts, is_first_look
 from trainmark.present.document import Document, caveats, count, marked, names, with_interval
 from trainmark.present.sections import parity
 from trainmark.present.sections.acceptance import acceptance_headline, action_lines, verdict_blocks
@@ -154,10 +154,6 @@ def _compared(report: Report) -> str:
     )
 
 
-def _is_first_look(report: Report) -> bool:
-    return any(case.rate and case.rate.low is None for case in report.cases)
-
-
 def _is_unverified(report: Report) -> bool:
     return any(case.is_unverified for case in report.cases)
 
@@ -222,7 +218,7 @@ def headline(report: Report) -> tuple[str, str]:
     if _is_unverified(report):
         result, is_cut_short = _result(report), any(case.cut_short for case in report.cases)
         return ", ".join(filter(None, [result, caveats("unverified" in result, is_cut_short)])), "warn"
-    if _is_first_look(report):
+    if is_first_look(report):
         return f"{_result(report)}{', a first look' * bool(report.score or not report.comparisons)}", "warn"
     return _result(report), "" if report.comparisons and not report.score else "good"
 

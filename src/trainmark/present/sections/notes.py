@@ -7,6 +7,7 @@ from trainmark.analysis.compare.across_runs import CAVEAT
 from trainmark.analysis.finding import Finding
 from trainmark.analysis.report import DataUse, Report
 from trainmark.analysis.stats import MIN_ROUNDS
+from trainmark.present.answer.trust import is_first_look
 from trainmark.present.document import Items, count, names
 from trainmark.present.sections.section import Blocks, Collapsed
 
@@ -50,7 +51,7 @@ def notes(report: Report, is_short: bool = False) -> Iterator[tuple[str, str]]:
     for problem in report.problems:
         if problem.affects_rates:
             yield "the machine", f"{problem.problem} {problem.fix}"
-    if any(case.rate and case.rate.low is None for case in report.cases):
+    if is_first_look(report):
         yield (
             "first look",
             f"Fewer than {MIN_ROUNDS} rounds give no interval: take such a rate as a first look.",
