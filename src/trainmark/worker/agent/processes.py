@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -28,6 +29,30 @@ def _prctl(option: int, value: int) -> None:
 def signal_when_parent_dies(signal_number: int) -> None:
     """Ask the kernel to send this process a signal when its parent dies. It works only on Linux."""
     _prctl(_PR_SET_PDEATHSIG, signal_number)
+
+
+def _ignore_ending_signals() -> None:
+    for signal_number in ENDING_SIGNALS:
+        signal.signal(signal_number, lambda *_: None)  # with SIG_IGN, Python warns of a pending signal
+
+
+@contextlib.contextmanager
+def exiting_on_signal() -> Iterator[None]:
+    """Raise SystemExit at the first ending signal in this context, and ignore all later ones.
+
+    A driver's death closes a pipe and sends several signals at once. None may cut the clean-up short.
+    """
+
+    def exit_once(signal_number: int, frame: object) -> NoReturn:
+        _ignore_ending_signals()
+        sys.exit(128 + signal_number)
+
+    for signal_number in ENDING_SIGNALS:
+        signal.signal(signal_number, exit_once)
+    try:
+        yield
+    finally:
+        _ignore_ending_signals()
 
 
 def fork() -> int:
@@ -114,7 +139,6 @@ def fork_under_guard() -> None:
         signal.signal(signal_number, forward_signal)
     signal_when_parent_dies(signal.SIGTERM)
     code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    for signal_number in ENDING_SIGNALS:
-        signal.signal(signal_number, signal.SIG_IGN)
+    _ignore_ending_signals()
     sweep()
     exit_like_child(code)

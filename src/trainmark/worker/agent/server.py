@@ -84,31 +84,26 @@ class Agent:
         processes.signal_when_parent_dies(signal.SIGTERM)
         installed = self._installation.changes()
         self._forks = preload()
-        for signal_number in processes.ENDING_SIGNALS:
-            signal.signal(signal_number, lambda signal_number, _: sys.exit(128 + signal_number))
         signal.signal(signal.SIGCHLD, lambda *_: None)
         os.set_blocking(self._wake_fds[1], False)
         signal.set_wakeup_fd(self._wake_fds[1], warn_on_full_buffer=False)
         try:
-            self._send(
-                {
-                    "event": "ready",
-                    "forks": self._forks,
-                    "takes_turns": True,
-                    "takes_parts": True,
-                    **installed,
-                }
-            )
-            while (
-                not self._requests.closed
-                and time.monotonic() - self._last_request_time < self._heartbeat_timeout_seconds
-            ):
-                self._poll()
-        except BrokenPipeError:
-            pass
+            with contextlib.suppress(BrokenPipeError), processes.exiting_on_signal():
+                self._send(
+                    {
+                        "event": "ready",
+                        "forks": self._forks,
+                        "takes_turns": True,
+                        "takes_parts": True,
+                        **installed,
+                    }
+                )
+                while (
+                    not self._requests.closed
+                    and time.monotonic() - self._last_request_time < self._heartbeat_timeout_seconds
+                ):
+                    self._poll()
         finally:
-            for signal_number in processes.ENDING_SIGNALS:  # a driver's death also arrives as a signal
-                signal.signal(signal_number, signal.SIG_IGN)
             self._stop(dump=False)
             processes.sweep()
             scratch.remove(self._scratch_folders)
