@@ -11,6 +11,7 @@ import socket
 import sys
 import traceback
 
+import embedding_ranks
 import torch
 import torch._dynamo  # once, and not in each rank's first optimizer
 import torch.distributed as dist
@@ -204,6 +205,7 @@ def compare(strategies):
             found[f"{strategy} {scenario} skipped"] = skipped
             if scenario == "sgd":
                 found[f"{strategy} dropped"] = distance(dropping_a_slice(strategy), wanted)
+    found["embeddings"] = embedding_ranks.compare(distance)
     found["own script"] = distance(own_script("priority"), own_script("ddp"))
     found["unfrozen"] = refusal(lambda model: model.bias.requires_grad_())
     if torch.__version__ >= "2.3":

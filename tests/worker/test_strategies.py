@@ -55,6 +55,22 @@ def test_priority_refuses_what_would_give_other_weights(found):
     assert "no_sync()" in found["second backward"]
 
 
+@pytest.mark.parametrize("scenario", ["sgd", "adam", "clip_norm", "clip_value", "accumulation", "overflow"])
+@pytest.mark.parametrize("link", ["fast", "slow"])
+def test_sending_the_touched_rows_reaches_ddps_weights(found, link, scenario):
+    trained = found["embeddings"][f"{link} {scenario}"]
+    assert trained["distance"] < ROUNDING / 10
+    assert trained["defers_updates"] == (link == "slow")
+    assert trained["tables_by_rows"].keys() == {
+        f"{name}.weight" for name in ("padded", "shared", "bag", "rare", "sparse")
+    }
+
+
+def test_a_gradient_outside_the_touched_rows_is_refused_with_a_fix_that_works(found):
+    assert "rows=False" in found["embeddings"]["late penalty"]
+    assert found["embeddings"]["whole"]["tables_by_rows"] == {}
+
+
 def test_the_worker_has_every_strategy_that_a_plan_may_name():
     assert STRATEGIES.keys() <= strategies.STRATEGIES.keys()
 
@@ -63,6 +79,16 @@ def test_the_most_urgent_ready_slice_goes_first():
     # The last layer's three slices are ready at once, and the others overtake them as they come.
     assert schedule.by_need([1.5, 0.5, 0, 0, 0], [1] * 5) == [2, 1, 0, 3, 4]
     assert schedule.by_need([9, 5, 0], [1] * 3) == [2, 1, 0] == schedule.by_readiness([9, 5, 0])
+
+
+def test_a_fast_link_gets_the_fewest_messages_that_end_in_time():
+    def grouped(sending, delay):
+        return [[*run] for run in schedule.few_messages([0, 10, 20, 30], [sending] * 4, delay)]
+
+    assert grouped(1, delay=0) == [[0, 1, 2], [3]]  # the first three are sent from 20 to 23
+    assert grouped(1, delay=3) == [[0, 1, 2, 3]]
+    assert grouped(4, delay=0) == [[0], [1, 2], [3]]  # three would take from 20 to 32
+    assert grouped(10, delay=0) == [[0], [1], [2], [3]]
 
 
 def test_small_neighbours_share_a_message():

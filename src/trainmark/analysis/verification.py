@@ -264,7 +264,8 @@ def _link(shaped_bits_per_second: float, measurements: Measurements) -> Check:
     if not exchanges:
         return _judge(["the shaped link's counters were not read"])
     first, failures = exchanges[0], []
-    min_bytes = _MIN_GRADIENT_SHARE * first.gradient_bytes if first.trains_one_model else 0.0
+    by_rows = sum(sum(part.get("tables_by_rows", {}).values()) for part in first.details.values())
+    min_bytes = _MIN_GRADIENT_SHARE * (first.gradient_bytes - by_rows) if first.trains_one_model else 0.0
     needed = (
         max(sum(exchange.bytes_per_step for exchange in exchanges), min_bytes) * measurements[0].window.steps
     )

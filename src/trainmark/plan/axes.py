@@ -139,7 +139,7 @@ TABLE = (
         id_part="{spelled}",
         label="Strategy",
         metavar="NAME[:MB],...",
-        help="Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, none or your own .py file.",
+        help="Axis: ddp, ddp-fp16, fsdp, horovod, layerwise, priority, priority-dense, none or a .py file.",
         applies=_trains,
         to_spec=None,
     ),

@@ -8,9 +8,11 @@ from trainmark.plan.options.strategies import DDP, StrategyChoice
 from trainmark.plan.placement import Node
 from trainmark.worker.protocol import FP8
 
+_HOOK_LAYERS = ("layerwise", "priority", "priority-dense")
+
 
 def _why_not_compiled(axes: Axes, strategy: StrategyChoice) -> str | None:
-    if axes.tuning == "compiled" and axes.ranks > 1 and strategy.definition in ("priority", "layerwise"):
+    if axes.tuning == "compiled" and axes.ranks > 1 and strategy.definition in _HOOK_LAYERS:
         return f"{strategy.definition} works through hooks on each layer, which compiling would fuse away"
     return None
 

@@ -340,6 +340,7 @@ class FlopCounts:
     products: float = 0.0  # those of them that have FLOPs
     reads_device: bool = False  # the host waited for a result
     sent_by_parallelism: dict[str, float] = field(default_factory=dict)  # `sent_bytes` by kind, in a layout
+    varying_bytes: float = 0.0  # that a step all-reduces in messages whose size depends on the batch
 
 
 @dataclass(frozen=True)
@@ -508,7 +509,7 @@ class CommunicationStats:
 
     trains_one_model: bool
     gradient_bytes: int
-    bytes_per_step: float  # sent by the collectives of a counted step
+    bytes_per_step: float  # sent by its collectives
     link: LinkSpeed
     counted_bytes: int | None  # on a shaped link, during the timed window
     details: dict[str, dict[str, Any]]  # by part

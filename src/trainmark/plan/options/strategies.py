@@ -19,6 +19,7 @@ STRATEGIES = {
     "horovod-fp16": "fusion buffer",
     "layerwise": None,
     "priority": "slice",
+    "priority-dense": "slice",
     "none": None,
 }
 _MIN_MEGABYTES, _MAX_MEGABYTES = 0.001, 65_536

@@ -82,6 +82,9 @@ class GraphEngine:
         sums = [int(np.atleast_1d(weight).view(np.int32).sum(dtype=np.int64)) for weight in weights]
         return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
+    def count_varying_bytes(self) -> int:
+        return 0
+
     def count_updates(self) -> list[int]:
         return [len(self._losses)]
 

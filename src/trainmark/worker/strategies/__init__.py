@@ -10,7 +10,7 @@ from .base import NoExchange, Strategy
 from .ddp import CompressedDataParallel, DataParallel
 from .fsdp import FullySharded
 from .horovod import Adasum, CompressedAdasum, CompressedHorovod, Horovod
-from .priority import Layerwise, Priority
+from .priority import DensePriority, Layerwise, Priority
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "ddp": DataParallel,
@@ -22,6 +22,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "horovod-adasum-fp16": CompressedAdasum,
     "layerwise": Layerwise,
     "priority": Priority,
+    "priority-dense": DensePriority,
     "none": NoExchange,
 }
 

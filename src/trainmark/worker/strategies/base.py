@@ -111,6 +111,13 @@ class Strategy:
         """Return the bytes that an update all-reduces without going through `torch.distributed`."""
         return 0
 
+    def varying_bytes(self) -> int:
+        """Return the bytes all-reduced so far in messages whose size depends on the batch.
+
+        The report takes their mean over the timed window, since a few inspected steps need not be typical.
+        """
+        return 0
+
     def stop(self) -> bool:
         """Undo any hook that would still communicate, and return False if that is not possible.
 

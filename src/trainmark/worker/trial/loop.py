@@ -48,6 +48,9 @@ class Engine(Protocol):
     def count_updates(self) -> list[int]:
         """Return the number of updates that each part has had."""
 
+    def count_varying_bytes(self) -> int:
+        """Return the bytes all-reduced so far in messages whose size depends on the batch."""
+
     def open_window(self) -> None:
         """Note that the updates from here on are timed."""
 

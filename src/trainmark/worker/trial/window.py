@@ -35,6 +35,7 @@ class Timed:
     times: tuple[float, float] | None = None
     busy_cores: float | None = None
     updates: list[int] | None = None  # of each part in the slices, if untimed steps came between them
+    varying_bytes: int = 0  # all-reduced in messages whose size depends on the batch
 
 
 class _Counters:
@@ -45,6 +46,7 @@ class _Counters:
         self.input: collections.Counter[str] = collections.Counter()
         self.updates = [0] * len(loop.engine.count_updates())
         self.sent_bytes = 0 if self._is_shaped else None
+        self.varying_bytes = 0
 
     def _read(self) -> tuple[Counts, int]:
         self._loop.rest()
@@ -57,7 +59,9 @@ class _Counters:
         """Time a piece of the window, and add what was counted meanwhile."""
         counts_before, sent_before = self._read()
         updates_before = self._loop.engine.count_updates()
+        varying_before = self._loop.engine.count_varying_bytes()
         piece = time_piece()
+        self.varying_bytes += self._loop.engine.count_varying_bytes() - varying_before
         for part, updates in enumerate(self._loop.engine.count_updates()):
             self.updates[part] += updates - updates_before[part]
         counts, sent = self._read()
@@ -147,7 +151,7 @@ def take_window(
     else:
         timed = counters.around(lambda: _time_whole(loop, spec, warm_up, evaluator, emit))
     pipeline = _describe_pipeline(evaluator.images, counters.input) if evaluator.images else None
-    return dataclasses.replace(timed, pipeline=pipeline, counted_bytes=counters.sent_bytes)
+    return dataclasses.replace(timed, pipeline=pipeline, counted_bytes=counters.sent_bytes, varying_bytes=counters.varying_bytes)
 
 
 def profiled_steps(loop: Loop) -> None:

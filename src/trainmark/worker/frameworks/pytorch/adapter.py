@@ -75,6 +75,7 @@ def count_step_flops(
 ) -> FlopCounts:
     """Train for some steps while counting their arithmetic and their communication."""
     counter, total_items = FlopCounter(workload.device, trainer.is_in_own_optimizer), 0
+    varying_before = trainer.count_varying_bytes()
     for batch in itertools.islice(batches, steps):
         products_before = counter.products
         with trainer.stepping(), counter:
@@ -97,6 +98,7 @@ def count_step_flops(
         by_device,
         modes,
         sent_bytes=counter.sent_bytes / steps,
+        varying_bytes=(trainer.count_varying_bytes() - varying_before) / steps,
         items=total_items,
         recomputed_flops=counter.recomputed_flops,
         operators=counter.operators / steps,
@@ -283,9 +285,7 @@ class TorchAdapter:
         self._inspect_training()
         if spec.ranks == 1 or not parts or spec.mode is Mode.FIXED_ITERATIONS:
             return
-        self.facts["exchange"] = describe_exchange(
-            spec, self._trainer, self._flop_counts[-1].sent_bytes, window, parts, timed.counted_bytes
-        )
+        self.facts["exchange"] = describe_exchange(spec, self._trainer, self._flop_counts[-1], timed, parts)
         # CUDA's tracing stays attached after a profile, and slows that rank's launches.
         if spec.tuning not in COMPILING_TUNINGS and not (spec.profile and self._device.type == "cuda"):
             steps = min(window.steps // 4, round(_MAX_SOLO_SECONDS * window.steps / window.seconds))

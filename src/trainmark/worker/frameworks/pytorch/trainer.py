@@ -316,6 +316,9 @@ class TorchTrainer(Clock):
     def count_updates(self) -> list[int]:
         return [part_trainer.count_updates() for part_trainer in self.learners.values()]
 
+    def count_varying_bytes(self) -> int:
+        return sum(part_trainer.strategy.varying_bytes() for part_trainer in self.learners.values())
+
     def open_window(self) -> None:
         """Start the timed window for each part, and reset the peak memory."""
         for part_trainer in self.learners.values():

@@ -9,13 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .rows import RowAgreement, Table
+
 _ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that are not aligned
+_STRAY_GRADIENT = (
+    "an embedding has a gradient in rows that no rank looked up, which it had not in the first steps; "
+    "use the strategy priority-dense, or give priority() rows=False"
+)
 
 
 class Bucket:
     """The flat gradient buffer of some weights, cut into slices for all-reduce."""
 
-    def __init__(self, weights: list[Tensor], slice_bytes: float) -> None:
+    def __init__(self, weights: list[Tensor], slice_bytes: float, share: float = 1.0) -> None:
+        """`share` is the part of the buffer that a step is expected to send."""
         self.weights = weights
         lengths = (math.ceil(weight.numel() / _ALIGNMENT) * _ALIGNMENT for weight in weights)
         *starts, end = itertools.accumulate(lengths, initial=0)
@@ -25,22 +32,25 @@ class Bucket:
             for weight, start in zip(weights, starts)
         ]
         self._users = self.buffer[end:]  # for each weight, the ranks that had a gradient for it
-        count = max(1, round(self.buffer.numel() * self.buffer.element_size() / slice_bytes))
-        self.slices = self.buffer.chunk(count)
+        self.expected_bytes = share * self.buffer.nbytes
+        self.slices = self.buffer.tensor_split(max(1, round(self.expected_bytes / slice_bytes)))
         self.awaited = len(weights)  # gradients that backward has yet to give
         self.sending: list[Any] = []
         self.is_due = False  # a step has been taken, but is not yet applied to these weights
         self._copied: list[tuple[Tensor | None, int]] = []
         self._had_all_gradients = True
 
-    @torch.no_grad()
-    def fill(self, ranks: int) -> None:
-        """Copy this rank's gradients into the buffer, divided by the number of ranks."""
+    def _note_gradients(self) -> None:
         self.awaited = 0
-        self._users.fill_(1)
         self._copied = [
             (tensor.grad, 0 if tensor.grad is None else tensor.grad._version) for tensor in self.weights
         ]
+
+    @torch.no_grad()
+    def fill(self, ranks: int) -> None:
+        """Copy this rank's gradients into the buffer, divided by the number of ranks."""
+        self._note_gradients()
+        self._users.fill_(1)
         for index, (weight, mean) in enumerate(zip(self.weights, self._means)):
             if weight.grad is None:
                 mean.zero_()
@@ -62,10 +72,55 @@ class Bucket:
         self._had_all_gradients = all(copied is not None for copied, _ in self._copied)
         self._copied, self.awaited = [], len(self.weights)
 
-    def receive(self) -> list[tuple[Tensor, Tensor]]:
-        """Wait for the all-reduces, and return each weight that some rank used, with its mean gradient."""
+    def _wait(self) -> None:
         for work in self.sending:
             work.wait()
         self.sending, self.is_due = [], False
+
+    def receive(self) -> list[tuple[Tensor, Tensor]]:
+        """Wait for the all-reduces, and return each weight that some rank used, with its mean gradient."""
+        self._wait()
         pairs = zip(self.weights, self._means)
         return list(pairs if self._had_all_gradients else itertools.compress(pairs, self._users.tolist()))
+
+
+class RowBucket(Bucket):
+    """The bucket of one embedding table, which sends only the rows that some rank looked up."""
+
+    def __init__(self, table: Table, agreement: RowAgreement, slice_bytes: float, share: float) -> None:
+        super().__init__([table.weight], slice_bytes, share)
+        self._table, self._agreement = table, agreement
+        self._rows: Tensor | None = None  # of the message, unless that is the whole buffer
+        self._message = self.buffer
+        self.reduced_bytes = 0  # in all steps so far
+
+    @torch.no_grad()
+    def fill(self, ranks: int) -> None:
+        self._rows = self._agreement.rows(self._table)
+        if self._rows is None:
+            super().fill(ranks)
+            self._message = self.buffer
+        else:
+            self._note_gradients()
+            self._message = self._pack(self._rows, ranks)
+        self.slices = self._message.tensor_split(len(self.slices))
+        self.reduced_bytes += self._message.nbytes
+
+    def _pack(self, rows: Tensor, ranks: int) -> Tensor:
+        """Return a message of these rows of the gradient, and then a 1 if this rank has a gradient."""
+        gradient, width = self._table.gradient(), self._table.weight.shape[1]
+        if gradient is None:
+            return self.buffer.new_zeros(len(rows) * width + 1)
+        message = self.buffer.new_ones(len(rows) * width + 1)
+        packed = torch.index_select(gradient, 0, rows, out=message[:-1].view(-1, width))
+        torch._assert_async(packed.count_nonzero() == gradient.count_nonzero(), _STRAY_GRADIENT)
+        packed.mul_(1 / ranks)
+        return message
+
+    @torch.no_grad()
+    def _wait(self) -> None:
+        super()._wait()
+        if self._rows is not None:
+            [mean] = self._means
+            mean.zero_().index_copy_(0, self._rows, self._message[:-1].view(-1, mean.shape[1]))
+            self._users.copy_(self._message[-1:])

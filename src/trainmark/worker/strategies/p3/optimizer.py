@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -13,18 +12,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...frameworks.pytorch.measure.link import measure_link
-from ...protocol import MEGABYTE
-from . import schedule
-from .bucket import Bucket
-from .forward_order import ForwardOrder, hookable
+from .bucket import Bucket, RowBucket
+from .forward_order import hookable
+from .planner import Plan, Planner
 from .sender import Sender, open_lanes
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-def _bytes(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() * weight.element_size() for weight in weights)
 
 
 class ScheduledOptimizer(Optimizer):
@@ -41,6 +34,7 @@ class ScheduledOptimizer(Optimizer):
         optimizer: Optimizer,
         *,
         by_need: bool,
+        rows: bool,
         slice_megabytes: float | None,
         clip_norm: float | None,
         clip_value: float | None,
@@ -60,15 +54,18 @@ class ScheduledOptimizer(Optimizer):
         self._left_out = [
             (name, weight) for name, weight in model.named_parameters() if weight not in self._group_of
         ]
-        self._link, self._slice_bytes = None, math.inf
-        self.details: dict[str, Any] = {"overlaps_forward": clip_norm is None}
         self._lanes = open_lanes(group, 2 if by_need else 1)
-        if by_need:
-            self._link = measure_link(self._weights[0].device, _bytes(self._weights), group)
-            chosen = schedule.choose_slice_bytes(_bytes(self._weights), self._link, self._weights[0].is_cpu)
-            self._slice_bytes = max(1024, slice_megabytes * MEGABYTE) if slice_megabytes else chosen
-            self.details.update(slice_bytes=int(self._slice_bytes), link=vars(self._link))
-        self._forward_order = ForwardOrder(model, self._weights)
+        self._planner = Planner(
+            model,
+            self._weights,
+            by_need=by_need,
+            rows=rows,
+            slice_megabytes=slice_megabytes,
+            group=group,
+            lane=self._lanes[0],
+        )
+        self.details = self._planner.details
+        self.details["overlaps_forward"] = clip_norm is None
         self._sender: Sender | None = None
         self._buckets: list[Bucket] = []
         self._hooks: list[Any] = []
@@ -85,44 +82,38 @@ class ScheduledOptimizer(Optimizer):
     @property
     def is_planned(self) -> bool:
         """Whether backward has been timed and the order of the slices is final."""
-        return self._sender is not None and self._sender.is_planned
+        return self._planner.is_final
 
-    def _layers(self) -> list[list[Tensor]]:
-        """Return the weights grouped by module, in the order of their earliest use on any rank."""
-        positions = dict(zip(self._forward_order.readers, itertools.count()))
-        first = [positions.get(number, len(self._weights)) for number in range(len(self._weights))]
-        agreed = torch.tensor(first, device=self._weights[0].device)
-        dist.all_reduce(agreed, dist.ReduceOp.MIN, self._group)
-        owners = {
-            id(parameter): module
-            for module in self._model.modules()
-            for parameter in module.parameters(recurse=False)
-        }
-        layers: dict[Any, list[Tensor]] = {}
-        for _, weight in sorted(zip(agreed.tolist(), self._weights), key=lambda pair: pair[0]):
-            layers.setdefault((owners.get(id(weight)), weight.dtype), []).append(weight)
-        return list(layers.values())
+    @property
+    def row_bytes(self) -> int:
+        """The bytes of all messages so far whose size depends on the rows that were looked up."""
+        return sum(bucket.reduced_bytes for bucket in self._buckets if isinstance(bucket, RowBucket))
 
-    def _make_sender(self) -> Sender:
-        """Make the buckets, hooks and sender, once a forward pass has shown where weights are read."""
-        self._forward_order.close()
-        for _, same_dtype in itertools.groupby(self._layers(), key=lambda layer: layer[0].dtype):
-            layers = list(same_dtype)
-            for run in schedule.pack([*map(_bytes, layers)], self._slice_bytes if self._link else 0):
-                self._buckets.append(
-                    Bucket([parameter for index in run for parameter in layers[index]], self._slice_bytes)
-                )
+    def _drop_plan(self) -> None:
+        """Finish the last step, and release the hooks and the buffers."""
+        self.flush()
+        for hook in self._hooks:
+            hook.remove()
+        self._sender, self._buckets, self._hooks = None, [], []
+
+    def _adopt(self, plan: Plan) -> Sender:
+        self._buckets = plan.buckets
         bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.weights}
+        for weight, bucket in bucket_of.items():
+            self._hooks.append(weight.register_post_accumulate_grad_hook(self._on_gradient(bucket)))
+        if plan.defers_updates:
+            self._add_gates(bucket_of)
+        return Sender(plan, self._group, self._lanes, has_pause=self._scaler is not None)
+
+    def _add_gates(self, bucket_of: dict[Tensor, Bucket]) -> None:
+        """Make each module apply the deferred updates of the weights that it reads."""
         needs: dict[nn.Module, list[Tensor]] = {
             module: [weight for weight in module.parameters(recurse=False) if weight in bucket_of]
             for module in hookable(self._model)
         }
         for number, weight in enumerate(self._weights):
-            for module in self._forward_order.readers.get(number, [self._model]):
+            for module in self._planner.forward_order.readers.get(number, [self._model]):
                 needs[module].append(weight)
-            self._hooks.append(
-                weight.register_post_accumulate_grad_hook(self._on_gradient(bucket_of[weight]))
-            )
         for module, weights in needs.items():
             if weights:
                 gate = self._gate(list(dict.fromkeys(bucket_of[weight] for weight in weights)))
@@ -138,8 +129,6 @@ class ScheduledOptimizer(Optimizer):
             self._model.register_state_dict_pre_hook(gate_all),
             self._model._register_load_state_dict_pre_hook(gate_all),
         ]
-        self.details["messages"] = sum(len(bucket.slices) for bucket in self._buckets)
-        return Sender(self._buckets, self._link, self._group, self._lanes, has_pause=self._scaler is not None)
 
     def _gate(self, buckets: list[Bucket]) -> Callable[..., None]:
         """Return a hook that applies the deferred updates of these buckets."""
@@ -165,14 +154,16 @@ class ScheduledOptimizer(Optimizer):
                     "run all but the last backward pass under optimizer.no_sync()"
                 )
             self._arrived.add(id(weight))
-            bucket.awaited -= 1
-            if not bucket.awaited:
-                self._sender.take(bucket)
+            self._planner.note_gradient(weight)
+            self._sender.take_gradient(bucket)
 
         return hook
 
     def step(self, closure: Any = None) -> Any:
-        """Start the remaining all-reduces, and defer the update. With `clip_norm`, update at once."""
+        """Start the remaining all-reduces, and defer the update.
+
+        With `clip_norm`, or where the link is not the limit, update all weights at once.
+        """
         if closure is not None:
             raise ValueError("priority takes no closure, as it updates each layer on its own")
         self.flush()
@@ -190,7 +181,7 @@ class ScheduledOptimizer(Optimizer):
                     f"{name} has a gradient that is not exchanged: it was frozen, or not this optimizer's, "
                     "when priority() was called. Call optimizer.close(), and wrap all that now trains"
                 )
-        self._sender = self._sender or self._make_sender()
+        self._sender = self._sender or self._adopt(self._planner.first_plan())
         self._sender.finish(overflow)
         self._arrived.clear()
         if overflow is not None and scale is not None:
@@ -204,8 +195,11 @@ class ScheduledOptimizer(Optimizer):
         ]
         for bucket in self._buckets:
             bucket.is_due = True
-        if self._clip_norm is not None:
-            self.flush()  # the norm needs every gradient
+        if self._clip_norm is not None or not self._sender.plan.defers_updates:
+            self.flush()
+        if not self.is_planned and self._planner.end_step():
+            self._drop_plan()
+            self._sender = self._adopt(self._planner.final_plan())
 
     def _update(self, buckets: list[Bucket]) -> None:
         inner: Any = self._inner
@@ -249,6 +243,7 @@ class ScheduledOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._sender and self._arrived:  # a backward pass with no step: the other ranks expect the rest
             self._sender.finish()
+            self._planner.forget_backward()
             self._arrived.clear()
             for bucket in self._buckets:
                 if not bucket.is_due:
@@ -266,10 +261,8 @@ class ScheduledOptimizer(Optimizer):
 
     def close(self) -> None:
         """Finish the last step, and leave the model and the wrapped optimizer as they were."""
-        self.flush()
-        self._forward_order.close()
-        for hook in self._hooks:
-            hook.remove()
+        self._drop_plan()
+        self._planner.close()
 
     def state_dict(self) -> Any:
         self.flush()
@@ -292,11 +285,12 @@ def priority(
     scaler: Any = None,
     slice_megabytes: float | None = None,
     group: Any = None,
+    rows: bool = True,
 ) -> tuple[Model, ScheduledOptimizer]:
     """Train data-parallel with priority scheduling, in place of DistributedDataParallel.
 
     Every rank calls this, after `init_process_group` and with the model on its device. All then have
-    the first rank's weights and buffers.
+    the first rank's weights and buffers. With `rows=False`, embedding tables are always sent whole.
     """
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group() before priority()")
@@ -313,6 +307,7 @@ def priority(
         model,
         optimizer,
         by_need=True,
+        rows=rows,
         slice_megabytes=slice_megabytes,
         clip_norm=clip_norm,
         clip_value=clip_value,

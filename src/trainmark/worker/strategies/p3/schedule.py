@@ -24,6 +24,25 @@ def choose_slice_bytes(gradient_bytes: int, link: LinkSpeed, on_cpu: bool) -> in
     return int(min(max(slice_bytes, _MIN_SLICE_BYTES), _MAX_SLICE_BYTES))
 
 
+def few_messages(ready_seconds: Sequence[float], sending_seconds: Sequence[float], delay: float) -> list[range]:
+    """Group gradients, given in the order of their readiness, into the fewest messages that end in time.
+
+    That is at most `delay` seconds later than if each gradient were sent as soon as it is ready.
+    """
+    deadline = 0.0
+    for ready, sending in zip(ready_seconds, sending_seconds):
+        deadline = max(deadline, ready) + sending
+    deadline += delay
+    runs: list[range] = []
+    for index in reversed(range(len(ready_seconds))):
+        deadline -= sending_seconds[index]
+        if runs and deadline >= ready_seconds[runs[0][-1]]:
+            runs[0] = range(index, runs[0].stop)
+        else:
+            runs.insert(0, range(index, index + 1))
+    return runs
+
+
 def pack(sizes: Sequence[int], max_size: float) -> list[range]:
     """Group neighbours into ranges whose total size is at most `max_size`. A larger item stands alone."""
     runs: list[range] = []
