@@ -12,6 +12,10 @@ def test_horovod_and_priority_reach_ddps_weights_in_the_old_stack(stacks, ranks)
         scenarios = ("sgd", "adam", "clip_norm", "clip_value", "unused")
         assert max(found[f"{name} {scenario}"] for scenario in scenarios) < 1e-4
         assert found[f"{name} dropped"] > 1e-2
+    for link in ("fast", "slow"):
+        for scenario in ("sgd", "adam", "clip_norm", "clip_value", "accumulation"):
+            trained = found["embeddings"][f"{link} {scenario}"]
+            assert (trained["distance"] < 1e-5, len(trained["tables_by_rows"])) == (True, 5)
 
 
 def site(folder, stacks):
@@ -46,6 +50,14 @@ def test_strategies_run_across_hosts(bed, stacks):
         folder / "old",
     )
     assert [case["hosts"] for case in (*new["cases"], *old["cases"])] == [["n1", "n2", "n3"]] * 3
+
+
+def test_four_hosts_send_rows_and_learn_as_under_ddp(bed, folder):
+    options = ["--hosts", "n[1-4]", "--ranks", 4, "--size", "small", "--batch", 64, "--steps", 8, "--rounds", 1]
+    report = bed.json("run", "recom", *options, "--strategy", "ddp,priority", "--out", folder / "run")
+    ddp, rows = report["cases"]
+    assert rows["losses"][0]["loss"]["value"] == pytest.approx(ddp["losses"][0]["loss"]["value"], rel=1e-5)
+    assert rows["communication"]["bytes_per_step"] < ddp["communication"]["bytes_per_step"] / 4
 
 
 def test_gpt_is_sharded_across_hosts_and_learns_as_under_ddp(bed, folder):

@@ -1,5 +1,11 @@
 """The strategies on NCCL, with values. As one rank of eight, each absent peer holds what this one holds."""
 
+import json
+import os
+import subprocess
+import sys
+
+import embedding_rows
 import pytest
 from commands import run_json
 from counting import count
@@ -29,6 +35,19 @@ def test_every_strategy_trains_as_one_rank_of_eight(gpu, precision, micro_batch)
             assert part["loss_at_steps"] == pytest.approx(alone["parts"][0]["loss_at_steps"], rel=1e-3), name
             share = {"none": 0, "ddp-fp16": 0.5}.get(name, 1)
             assert result["nccl_bytes"] == pytest.approx(share * 2 * 7 / 8 * gradient_bytes, rel=0.01), name
+
+
+def test_two_ranks_send_one_row_for_each_lookup_and_never_wait_for_the_device(gpu, tmp_path):
+    command = [sys.executable, embedding_rows.__file__, tmp_path / "store"]
+    done = subprocess.run(command, env={**os.environ, **gpu(count=2)}, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    # Both ranks together look up 28, 44 and 36 of the 500 rows, and the third step sends the whole table.
+    # A row has 32 bytes, and the ranks agree on it with one byte in each of the four steps.
+    saved_bytes = 32 * (3 * 500 - 28 - 44 - 36) - 4 * 500
+    for found in json.loads(done.stdout):
+        assert found["rows"]["weights"] == pytest.approx(found["ddp"]["weights"], abs=1e-6)
+        assert found["rows"]["syncs"] == 0
+        assert found["dense"]["nccl_bytes"] - found["rows"]["nccl_bytes"] == saved_bytes
 
 
 def test_two_ranks_train_alike_at_max_and_with_fsdp_in_half_precision(gpu, tmp_path):

@@ -35,7 +35,7 @@ def by_strategy(report, **axes):
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies") / "run"
-    names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,none,{OWN}"
+    names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,priority-dense,none,{OWN}"
     return run_json(
         "run", "vgg_cifar", "seq2seq", *TWO, "--steps", 8, "--strategy", names, "--out", folder, code=1
     )
@@ -63,7 +63,7 @@ def test_strategies_reach_one_perplexity_at_equal_steps(compared):
     cases = by_strategy(compared, workload="seq2seq")
     [wanted] = cases["ddp:1"]["losses"]
     assert wanted["perplexity"]["value"] == pytest.approx(math.exp(wanted["loss"]["value"]))
-    for name in ("fsdp", "layerwise", "priority"):
+    for name in ("fsdp", "layerwise", "priority", "priority-dense"):
         [found] = cases[name]["losses"]
         assert (found["updates"], found["loss"]["value"]) == (
             8,
@@ -190,6 +190,34 @@ def test_the_bytes_reported_are_those_that_the_link_counts(tmp_path):
     for case in run_json("run", "vgg_cifar", *TWO, "--steps", 4, *options)["cases"]:
         link = case["evidence"]["link"]
         assert 1 < link["counted_bytes"] / link["needed_bytes"] < 1.25, case["id"]
+
+
+@needs_namespaces
+def test_rows_are_reported_at_their_size_in_the_window_however_small_a_share_of_the_table(tmp_path):
+    (tmp_path / "lookup.py").write_text(
+        """
+import torch
+from trainmark.api import SGD, Part, Workload
+
+class Lookup(Workload):
+    def build(self):
+        layers = torch.nn.Embedding(4000, 1024), torch.nn.Linear(1024, 1)
+        self.model = Part(torch.nn.Sequential(*layers), SGD(lr=1e-4))
+
+    def batches(self):
+        return [torch.arange(count) + 100 * torch.distributed.get_rank() for count in (1, 2, 4, 16)]
+
+    def step(self, batch, trainer):
+        trainer.update(self.model, self.model(batch).square().mean())
+        return 1
+"""
+    )
+    options = ["--strategy", "priority", "--link-rate", "1gbit", "--steps", 8, "--out", tmp_path / "run"]
+    [case] = run_json("run", tmp_path / "lookup.py", *TWO, *options)["cases"]
+    rows, layer, agreement = 2 * (1 + 2 + 4 + 16) / 4 * 4096, 4096, 4000
+    assert case["communication"]["bytes_per_step"] == pytest.approx(rows + layer + agreement, rel=0.01)
+    link = case["evidence"]["link"]
+    assert 1 < link["counted_bytes"] / link["needed_bytes"] < 1.25
 
 
 @needs_namespaces

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .rows import RowAgreement, Table
+from .rows import RowAgreement, Table, nonzero_rows
 
 _ALIGNMENT = 16  # elements; fused optimizers are slower on gradients that are not aligned
 _STRAY_GRADIENT = (
@@ -111,10 +111,9 @@ class RowBucket(Bucket):
         gradient, width = self._table.gradient(), self._table.weight.shape[1]
         if gradient is None:
             return self.buffer.new_zeros(len(rows) * width + 1)
+        torch._assert_async(~nonzero_rows(gradient).index_fill_(0, rows, False).any(), _STRAY_GRADIENT)
         message = self.buffer.new_ones(len(rows) * width + 1)
-        packed = torch.index_select(gradient, 0, rows, out=message[:-1].view(-1, width))
-        torch._assert_async(packed.count_nonzero() == gradient.count_nonzero(), _STRAY_GRADIENT)
-        packed.mul_(1 / ranks)
+        torch.index_select(gradient, 0, rows, out=message[:-1].view(-1, width)).mul_(1 / ranks)
         return message
 
     @torch.no_grad()

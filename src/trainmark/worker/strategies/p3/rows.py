@@ -19,6 +19,12 @@ def _is_plain_embedding(module: nn.Module) -> bool:
     return type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
+def nonzero_rows(gradient: Tensor) -> Tensor:
+    """Return for each row whether it has a gradient. A norm is the fastest way that copies nothing."""
+    norms: Tensor = torch.linalg.vector_norm(gradient, dim=1)
+    return norms != 0
+
+
 class Table:
     """The weight of one or more embedding modules, and the rows that this rank has looked up in it."""
 
@@ -66,7 +72,7 @@ class Table:
         """
         is_touched, lookups = self.take_lookups()
         gradient = self.gradient()
-        strays = 0 if gradient is None else int(gradient[is_touched == 0].count_nonzero())
+        strays = 0 if gradient is None else int((nonzero_rows(gradient) & (is_touched == 0)).sum())
         totals = torch.tensor([lookups, strays], device=self.weight.device)
         dist.all_reduce(totals, group=group)
         dist.all_reduce(is_touched, dist.ReduceOp.MAX, group)
