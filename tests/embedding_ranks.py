@@ -61,7 +61,7 @@ def train(link, adam=False, accumulates=False, scales=False, late_penalty=False,
     optimizer = torch.optim.Adam(weights, 0.01, eps=1e-3) if adam else torch.optim.SGD(weights, 0.5, 0.9)
     scaler = torch.amp.GradScaler("cpu") if scales else None
     if link:
-        with mock.patch.object(planner, "measure_link", lambda *_: LINKS[link]):
+        with mock.patch.multiple(planner, measure_link=lambda *_: LINKS[link], _CPU_MESSAGE_SECONDS=0.0005):
             model, optimizer = priority(module, optimizer, scaler=scaler, **options)
     else:
         model = nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)

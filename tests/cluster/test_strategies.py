@@ -53,8 +53,21 @@ def test_strategies_run_across_hosts(bed, stacks):
 
 
 def test_four_hosts_send_rows_and_learn_as_under_ddp(bed, folder):
-    options = ["--hosts", "n[1-4]", "--ranks", 4, "--size", "small", "--batch", 64, "--steps", 8, "--rounds", 1]
-    report = bed.json("run", "recom", *options, "--strategy", "ddp,priority", "--out", folder / "run")
+    options = [
+        "--hosts",
+        "n[1-4]",
+        "--ranks",
+        4,
+        "--size",
+        "small",
+        "--batch",
+        64,
+        "--steps",
+        8,
+        "--rounds",
+        1,
+    ]
+    report = bed.json("run", "recom", *options, "--strategy", "ddp,priority:0.5", "--out", folder / "run")
     ddp, rows = report["cases"]
     assert rows["losses"][0]["loss"]["value"] == pytest.approx(ddp["losses"][0]["loss"]["value"], rel=1e-5)
     assert rows["communication"]["bytes_per_step"] < ddp["communication"]["bytes_per_step"] / 4

@@ -45,7 +45,9 @@ def main(store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2)
-    found = [{wrap: train(rank, wrap, scales) for wrap in ("ddp", "dense", "rows")} for scales in (False, True)]
+    found = [
+        {wrap: train(rank, wrap, scales) for wrap in ("ddp", "dense", "rows")} for scales in (False, True)
+    ]
     if not rank:
         print(json.dumps(found), flush=True)
         assert not os.wait()[1]

@@ -39,7 +39,9 @@ def test_every_strategy_trains_as_one_rank_of_eight(gpu, precision, micro_batch)
 
 def test_two_ranks_send_one_row_for_each_lookup_and_never_wait_for_the_device(gpu, tmp_path):
     command = [sys.executable, embedding_rows.__file__, tmp_path / "store"]
-    done = subprocess.run(command, env={**os.environ, **gpu(count=2)}, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, env={**os.environ, **gpu(count=2)}, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     # Both ranks together look up 28, 44 and 36 of the 500 rows, and the third step sends the whole table.
     # A row has 32 bytes, and the ranks agree on it with one byte in each of the four steps.

@@ -95,6 +95,11 @@ def test_small_neighbours_share_a_message():
     assert [[*run] for run in schedule.pack([1, 2, 9, 1, 1, 3], 4)] == [[0, 1], [2], [3, 4], [5]]
 
 
+def test_the_first_layers_get_short_messages_however_large_a_slice_is():
+    assert [len(run) for run in schedule.pack([100_000] * 16, 10**9)] == [2, 2, 4, 8]
+    assert [len(run) for run in schedule.pack([100_000] * 16, 10**9, before=800_000)] == [8, 8]
+
+
 def test_fsdp_gathers_on_their_own_only_blocks_with_no_tied_weight():
     blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(3))
     blocks[2][0].weight = blocks[1][0].weight

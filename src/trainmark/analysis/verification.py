@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainmark.analysis import llm_checks, param_evidence, script_checks
+from trainmark.analysis.metrics.communication import tables_by_rows
 from trainmark.plan.cases import Case
 from trainmark.plan.options.frameworks import TORCH
 from trainmark.worker import collective_sizes
@@ -264,7 +265,7 @@ def _link(shaped_bits_per_second: float, measurements: Measurements) -> Check:
     if not exchanges:
         return _judge(["the shaped link's counters were not read"])
     first, failures = exchanges[0], []
-    by_rows = sum(sum(part.get("tables_by_rows", {}).values()) for part in first.details.values())
+    by_rows = sum(tables_by_rows(first).values())
     min_bytes = _MIN_GRADIENT_SHARE * (first.gradient_bytes - by_rows) if first.trains_one_model else 0.0
     needed = (
         max(sum(exchange.bytes_per_step for exchange in exchanges), min_bytes) * measurements[0].window.steps

@@ -35,7 +35,7 @@ def by_strategy(report, **axes):
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("strategies") / "run"
-    names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,priority-dense,none,{OWN}"
+    names = f"ddp:1,ddp-fp16,fsdp,horovod,layerwise,priority,none,{OWN}"
     return run_json(
         "run", "vgg_cifar", "seq2seq", *TWO, "--steps", 8, "--strategy", names, "--out", folder, code=1
     )
@@ -63,7 +63,7 @@ def test_strategies_reach_one_perplexity_at_equal_steps(compared):
     cases = by_strategy(compared, workload="seq2seq")
     [wanted] = cases["ddp:1"]["losses"]
     assert wanted["perplexity"]["value"] == pytest.approx(math.exp(wanted["loss"]["value"]))
-    for name in ("fsdp", "layerwise", "priority", "priority-dense"):
+    for name in ("fsdp", "layerwise", "priority"):
         [found] = cases[name]["losses"]
         assert (found["updates"], found["loss"]["value"]) == (
             8,
@@ -212,8 +212,17 @@ class Lookup(Workload):
         return 1
 """
     )
-    options = ["--strategy", "priority", "--link-rate", "1gbit", "--steps", 8, "--out", tmp_path / "run"]
-    [case] = run_json("run", tmp_path / "lookup.py", *TWO, *options)["cases"]
+    options = [
+        "--strategy=priority,priority-dense",
+        "--link-rate=1gbit",
+        "--steps=8",
+        "--out",
+        tmp_path / "run",
+    ]
+    case, dense = run_json("run", tmp_path / "lookup.py", *TWO, *options)["cases"]
+    assert dense["communication"]["bytes_per_step"] == pytest.approx(4001 * 4096, rel=0.001)
+    text = " ".join(in_process("report", tmp_path / "run", "--full").stdout.split())
+    assert "looked up were sent of model.0.weight. (priority)" in text
     rows, layer, agreement = 2 * (1 + 2 + 4 + 16) / 4 * 4096, 4096, 4000
     assert case["communication"]["bytes_per_step"] == pytest.approx(rows + layer + agreement, rel=0.01)
     link = case["evidence"]["link"]

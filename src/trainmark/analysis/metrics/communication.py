@@ -33,10 +33,20 @@ class Communication:
     wait_seconds: Estimate | None
     share_of_bound: Estimate | None
     limit: str | None  # "network", "compute", "both" or "waiting". None if the rounds cannot tell
+    tables_by_rows: tuple[str, ...] = ()  # embeddings of which every round sent only the rows looked up
 
 
 def _exchanges(trial: Trial) -> list[CommunicationStats]:
     return [measurement.exchange for measurement in trial.measurements if measurement.exchange]
+
+
+def tables_by_rows(exchange: CommunicationStats) -> dict[str, int]:
+    """Return the size in bytes of each embedding table of which only the rows looked up were sent."""
+    return {
+        f"{part}.{name}": size
+        for part, details in exchange.details.items()
+        for name, size in details.get("tables_by_rows", {}).items()
+    }
 
 
 def _limit(timed: Sequence[tuple[float, float, float]]) -> str | None:
@@ -81,6 +91,7 @@ def summarise(trials: Sequence[Trial], *, has_layout: bool = False) -> Communica
         share = stats.median([max(solo, send) / step for step, solo, send in timed])
         limit = _limit(timed)
     first = _exchanges(trials[0])[0]
+    tables = [tables_by_rows(_exchanges(trial)[0]) for trial in trials]
     return Communication(
         trains_one_model=first.trains_one_model,
         gradient_bytes=first.gradient_bytes,
@@ -92,6 +103,7 @@ def summarise(trials: Sequence[Trial], *, has_layout: bool = False) -> Communica
         wait_seconds=wait,
         share_of_bound=share,
         limit=limit,
+        tables_by_rows=tuple(name for name in tables[0] if all(name in other for other in tables)),
     )
 
 

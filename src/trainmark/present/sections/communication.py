@@ -74,6 +74,9 @@ def _communication(report: Report) -> Document:
     for case, communication in cases:
         if communication.bytes_per_step:
             case_ids.setdefault(_sentence(communication), []).append(case.id)
+        if tables := communication.tables_by_rows:
+            sentence = f"Only the rows that some rank looked up were sent of {names(list(tables))}."
+            case_ids.setdefault(sentence, []).append(case.id)
     lines = [f"{sentence} ({names(ids)})" for sentence, ids in case_ids.items()]
     if any(communication.share_of_bound for _, communication in cases):
         lines.append("At the ideal rate, a step takes only the longer of computing and sending.")

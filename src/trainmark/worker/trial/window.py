@@ -151,7 +151,9 @@ def take_window(
     else:
         timed = counters.around(lambda: _time_whole(loop, spec, warm_up, evaluator, emit))
     pipeline = _describe_pipeline(evaluator.images, counters.input) if evaluator.images else None
-    return dataclasses.replace(timed, pipeline=pipeline, counted_bytes=counters.sent_bytes, varying_bytes=counters.varying_bytes)
+    return dataclasses.replace(
+        timed, pipeline=pipeline, counted_bytes=counters.sent_bytes, varying_bytes=counters.varying_bytes
+    )
 
 
 def profiled_steps(loop: Loop) -> None:

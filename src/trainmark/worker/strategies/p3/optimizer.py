@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from .bucket import Bucket, RowBucket
 from .forward_order import hookable
 from .planner import Plan, Planner
-from .sender import Sender, open_lanes
+from .sender import Sender, open_lane
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,7 +54,7 @@ class ScheduledOptimizer(Optimizer):
         self._left_out = [
             (name, weight) for name, weight in model.named_parameters() if weight not in self._group_of
         ]
-        self._lanes = open_lanes(group, 2 if by_need else 1)
+        self._lane = open_lane(group)
         self._planner = Planner(
             model,
             self._weights,
@@ -62,7 +62,7 @@ class ScheduledOptimizer(Optimizer):
             rows=rows,
             slice_megabytes=slice_megabytes,
             group=group,
-            lane=self._lanes[0],
+            lane=self._lane,
         )
         self.details = self._planner.details
         self.details["overlaps_forward"] = clip_norm is None
@@ -103,7 +103,7 @@ class ScheduledOptimizer(Optimizer):
             self._hooks.append(weight.register_post_accumulate_grad_hook(self._on_gradient(bucket)))
         if plan.defers_updates:
             self._add_gates(bucket_of)
-        return Sender(plan, self._group, self._lanes, has_pause=self._scaler is not None)
+        return Sender(plan, self._group, self._lane, has_pause=self._scaler is not None)
 
     def _add_gates(self, bucket_of: dict[Tensor, Bucket]) -> None:
         """Make each module apply the deferred updates of the weights that it reads."""

@@ -23,7 +23,8 @@ from .forward_order import ForwardOrder
 from .rows import RowAgreement, Table, find_tables
 
 _TIMED_STEPS = 3
-_ROW_COST_SECONDS = 0.0005  # for agreeing on a table's rows, gathering them and putting them back
+# What one more message must save to be worth its work, such as agreeing on rows and gathering them.
+_CPU_MESSAGE_SECONDS, _ACCELERATOR_MESSAGE_SECONDS = 0.004, 0.0005
 _MAX_HIDDEN_SHARE = 0.5  # of backward; if sending takes no longer, the link is not the limit
 _LINK_MARGIN = 2  # few messages are planned as if the link were this many times slower
 
@@ -61,6 +62,7 @@ class Planner:
         self._model, self._weights, self._group, self._lane = model, weights, group, lane
         self._device, self._ranks = weights[0].device, dist.get_world_size(group)
         self._link, self._slice_bytes, self._may_merge = None, math.inf, by_need and not slice_megabytes
+        self._message_seconds = _CPU_MESSAGE_SECONDS if weights[0].is_cpu else _ACCELERATOR_MESSAGE_SECONDS
         self.details: dict[str, Any] = {}
         self._shares: dict[Table, list[float]] = {}  # of its rows, in each step so far
         if by_need:
@@ -68,7 +70,9 @@ class Planner:
             chosen = schedule.choose_slice_bytes(_bytes(weights), self._link, weights[0].is_cpu)
             self._slice_bytes = max(1024, slice_megabytes * MEGABYTE) if slice_megabytes else chosen
             self.details.update(slice_bytes=int(self._slice_bytes), link=vars(self._link))
-            self._min_saved_bytes = min(self._slice_bytes, _ROW_COST_SECONDS * self._link.bytes_per_second)
+            self._min_saved_bytes = min(
+                self._slice_bytes, self._message_seconds * self._link.bytes_per_second
+            )
             if rows and (group is None or weights[0].is_cpu):  # a subgroup cannot make a group for its hosts
                 self._shares = {table: [] for table in find_tables(model, weights, self._min_saved_bytes)}
         self.forward_order = ForwardOrder(model, weights)
@@ -151,10 +155,10 @@ class Planner:
 
     def _neighbours(self, tables: dict[Tensor, Table]) -> list[list[Tensor]]:
         """Group small neighbouring layers, in the order in which the forward pass needs them."""
-        groups = []
+        groups: list[list[Tensor]] = []
         for _, alike in itertools.groupby(self._layers, lambda layer: tables.get(layer[0], layer[0].dtype)):
-            layers = list(alike)
-            for run in schedule.pack([*map(_bytes, layers)], self._slice_bytes if self._link else 0):
+            layers, before = list(alike), _bytes(itertools.chain(*groups))
+            for run in schedule.pack([*map(_bytes, layers)], self._slice_bytes if self._link else 0, before):
                 groups.append([weight for index in run for weight in layers[index]])
         return groups
 
@@ -162,13 +166,12 @@ class Planner:
         self, tables: dict[Tensor, Table], ready: dict[Tensor, float], sending: dict[Tensor, float]
     ) -> list[list[Tensor]]:
         """Group the weights into as few messages as backward can hide, the last one first."""
-        assert self._link
         weights = sorted(self._weights, key=ready.__getitem__)
         groups: dict[Any, list[Tensor]] = {}
         for run in schedule.few_messages(
             [ready[weight] for weight in weights],
             [_LINK_MARGIN * sending[weight] for weight in weights],
-            self._link.latency_seconds,
+            self._message_seconds,
         ):
             for weight in weights[run.start : run.stop]:
                 groups.setdefault((run, tables.get(weight, weight.dtype)), []).append(weight)
@@ -204,7 +207,9 @@ class Planner:
             tables_by_rows={names[weight]: weight.nbytes for weight in tables},
         )
         first_after_backward = [ready[index] for index in order].index(max(ready))
-        return Plan(buckets, [slices[index] for index in order], first_after_backward, defers_updates, agreement)
+        return Plan(
+            buckets, [slices[index] for index in order], first_after_backward, defers_updates, agreement
+        )
 
     def close(self) -> None:
         """Remove the hooks from the model."""

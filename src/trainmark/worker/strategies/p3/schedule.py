@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from ...protocol import LinkSpeed
 
 _SLICES_IN_FLIGHT = 4
-_CPU_WAIT_SECONDS = 0.004  # how long a message can wait for a core that is computing
+# On a CPU, Gloo's threads wait for a core that is computing. One slice must fill the link meanwhile.
+_MIN_CPU_SLICE_SECONDS = 0.01
 _MIN_SLICE_BYTES, _MAX_SLICE_BYTES = 200_000, 2**26
 
 
@@ -20,11 +21,13 @@ def choose_slice_bytes(gradient_bytes: int, link: LinkSpeed, on_cpu: bool) -> in
     """
     slice_bytes = math.sqrt(gradient_bytes * link.latency_seconds * link.bytes_per_second / _SLICES_IN_FLIGHT)
     if on_cpu:
-        slice_bytes = max(slice_bytes, _CPU_WAIT_SECONDS * link.bytes_per_second)
+        slice_bytes = max(slice_bytes, _MIN_CPU_SLICE_SECONDS * link.bytes_per_second)
     return int(min(max(slice_bytes, _MIN_SLICE_BYTES), _MAX_SLICE_BYTES))
 
 
-def few_messages(ready_seconds: Sequence[float], sending_seconds: Sequence[float], delay: float) -> list[range]:
+def few_messages(
+    ready_seconds: Sequence[float], sending_seconds: Sequence[float], delay: float
+) -> list[range]:
     """Group gradients, given in the order of their readiness, into the fewest messages that end in time.
 
     That is at most `delay` seconds later than if each gradient were sent as soon as it is ready.
@@ -43,16 +46,20 @@ def few_messages(ready_seconds: Sequence[float], sending_seconds: Sequence[float
     return runs
 
 
-def pack(sizes: Sequence[int], max_size: float) -> list[range]:
-    """Group neighbours into ranges whose total size is at most `max_size`. A larger item stands alone."""
+def pack(sizes: Sequence[int], max_size: float, before: int = 0) -> list[range]:
+    """Group neighbours into ranges whose total size is at most `max_size`. A larger item stands alone.
+
+    The first layers are needed as soon as they are ready, so their messages must be short. A range is
+    therefore no larger than a small slice, or than all that precedes it, of which `before` is not in `sizes`.
+    """
     runs: list[range] = []
     total = 0
     for index, size in enumerate(sizes):
-        if runs and total + size <= max_size:
+        if runs and total + size <= min(max_size, max(_MIN_SLICE_BYTES, before)):
             runs[-1], total = range(runs[-1].start, index + 1), total + size
         else:
             runs.append(range(index, index + 1))
-            total = size
+            before, total = before + total, size
     return runs
 
 

@@ -11,26 +11,22 @@ from .bucket import Bucket
 from .planner import Plan
 
 
-def open_lanes(group: Any, count: int) -> list[Any]:
-    """Return the process groups that take turns to send the slices.
+def open_lane(group: Any) -> Any:
+    """Return the process group that sends the slices.
 
-    On Gloo these are new groups, so that a script's collectives cannot come between the slices. Several
-    groups help there: a group has two messages in flight, and the link is idle while both wait for a core to
-    answer a handshake. NCCL needs no core, and the ranks of a subgroup cannot make a group by themselves.
+    On Gloo it is a new group, so that a script's collectives cannot come between the slices. It must be only
+    one: the connections of several groups drift apart, and an urgent slice then arrives last. NCCL keeps its
+    order anyway, and the ranks of a subgroup cannot make a group by themselves.
     """
-    return (
-        [dist.new_group() for _ in range(count)]
-        if group is None and dist.get_backend() == "gloo"
-        else [group]
-    )
+    return dist.new_group() if group is None and dist.get_backend() == "gloo" else group
 
 
 class Sender:
     """Sends the slices of all buckets in a plan's order, which is the same on every rank."""
 
-    def __init__(self, plan: Plan, group: Any, lanes: list[Any], has_pause: bool) -> None:
+    def __init__(self, plan: Plan, group: Any, lane: Any, has_pause: bool) -> None:
         """With `has_pause`, all ranks stop at one slice until `finish`, which can run a collective there."""
-        self.plan, self._group, self._lanes = plan, group, lanes
+        self.plan, self._group, self._lane = plan, group, lane
         self._ranks = dist.get_world_size(group)
         self._pause = plan.first_after_backward if has_pause else len(plan.queue)
         self._sent, self._has_begun = 0, False
@@ -39,8 +35,7 @@ class Sender:
         while self._sent < until and not self.plan.queue[self._sent][0].awaited:
             bucket, index = self.plan.queue[self._sent]
             if bucket.slices[index].numel():
-                lane = self._lanes[self._sent % len(self._lanes)]
-                bucket.sending.append(dist.all_reduce(bucket.slices[index], group=lane, async_op=True))
+                bucket.sending.append(dist.all_reduce(bucket.slices[index], group=self._lane, async_op=True))
             self._sent += 1
 
     def _begin(self) -> None:
