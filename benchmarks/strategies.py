@@ -1,81 +1,120 @@
-"""`priority` against `layerwise` and DDP's best bucket size on two ranks, over a sweep of link rates."""
+"""`priority` against DDP at its best bucket size, on slow links and on unshaped ones.
 
+    python benchmarks/strategies.py [PART...]
+
+The parts are vgg, rows, unshaped and four-ranks. The last needs root and `make install-cluster`.
+"""
+
+import contextlib
 import json
+import os
+import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
-from paired import TRAINMARK, quietly, show
+from paired import TRAINMARK, quietly
 
 from trainmark.analysis.stats import median
 
-SENDING_OVER_COMPUTING = 1.45  # at the rate that the targets are for
+TESTBED = Path(__file__).absolute().parent.parent / "tests" / "cluster" / "testbed"
+SENDING_OVER_COMPUTING = 1.4  # at the rate that the target of vgg_cifar is for
 PAYLOAD_SHARE = 0.955  # of a link's bits, after the headers of TCP, IP and Ethernet
-BUCKETS, MORE_BUCKETS = ["ddp:1", "ddp"], ["ddp:0.25", "ddp:4"]
+BUCKETS = ["ddp:0.25", "ddp:1", "ddp:4", "ddp"]
+WITH_ROWS = ["priority-dense", "priority"]
 
 
-def run(workload, link, strategies, *options):
+def run(workload, strategies, *options, prefix=()):
+    """Return the report of a run on two ranks, unless the options say otherwise."""
     with tempfile.TemporaryDirectory() as folder:
-        axes = ["--ranks=2", f"--link-rate={link}", f"--strategy={','.join(strategies)}"]
-        report = quietly(*TRAINMARK, "run", workload, *axes, *options, f"--out={folder}/run", "--format=json")
-    return {case["axes"]["strategy"]: case for case in json.loads(report)["cases"]}
+        options = ["--ranks=2", "--size=small", f"--strategy={','.join(strategies)}", *options]
+        return json.loads(
+            quietly(*prefix, *TRAINMARK, "run", workload, *options, f"--out={folder}/run", "--format=json")
+        )
 
 
-def target_megabits():
-    """Return the link rate in Mbit/s at which sending takes SENDING_OVER_COMPUTING times the computing."""
-    communication = run("vgg_cifar", "none", ["ddp"], "--rounds=9", "--seconds=2")["ddp"]["communication"]
-    seconds = SENDING_OVER_COMPUTING * communication["compute_seconds"]["value"]
-    return 10 * round(8e-7 * communication["bytes_per_step"] / PAYLOAD_SHARE / seconds)
+def best_ddp(workload, link):
+    """Choose the bucket size in a run of its own, so that luck there does not enter the comparison."""
+    cases = run(workload, BUCKETS, f"--link-rate={link}", "--rounds=3", "--seconds=2")["cases"]
+    rates = {case["axes"]["strategy"]: round(case["rate"]["value"], 1) for case in cases}
+    print(f"\n{workload} at {link}: {rates}", flush=True)
+    return max(rates, key=rates.get)
 
 
-def compare(workload, link, buckets, *options):
-    """Print and return the figures of `priority` at one link rate.
+def compare(workload, link, strategies, *options, prefix=()):
+    """Print each strategy's paired ratio to the first, and return the ratios by name."""
+    shaping = [] if prefix else [f"--link-rate={link}"]
+    report = run(workload, strategies, *shaping, *options, prefix=prefix)
+    print(f"\n{workload} at {link}")
+    baseline, ratios = report["cases"][0], {}
+    for case in report["cases"]:
+        name, sent = case["axes"]["strategy"], case["communication"]
+        ratio = ratios[name] = median([a / b for a, b in zip(case["rates"], baseline["rates"], strict=True)])
+        sending = sent["sending_seconds"]["value"] / sent["compute_seconds"]["value"]
+        print(
+            f"  {name}: {ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f}) times {strategies[0]} "
+            f"in {len(case['rates'])} rounds; {sent['bytes_per_step'] / 2**20:.2f} MB a step; "
+            f"sending over computing {sending:.2f}; {sent['share_of_bound']['value']:.0%} of the ideal rate; "
+            f"{'interleaved' if not case['rounds'][0]['whole_window_reason'] else 'whole windows'}",
+            flush=True,
+        )
+    return ratios
 
-    They are its median ratios to layerwise and to the best DDP, its share of the bound, and its sending time
-    over its computing time.
-    """
-    cases = run(workload, link, ["priority", "layerwise", *buckets], *options)
-    best = max(buckets, key=lambda name: cases[name]["rate"]["value"])
-    communication = cases["priority"]["communication"]
-    print(
-        f"\n{workload} at {link}:",
-        ", ".join(f"{name} {case['rate']['value']:.0f}" for name, case in cases.items()),
+
+def vgg():
+    sent = run("vgg_cifar", ["ddp"], "--rounds=7", "--seconds=3")["cases"][0]["communication"]
+    seconds = SENDING_OVER_COMPUTING * sent["compute_seconds"]["value"]
+    megabits = 10 * round(8e-7 * sent["bytes_per_step"] / PAYLOAD_SHARE / seconds)
+    ddp = best_ddp("vgg_cifar", f"{megabits}mbit")
+    found = compare(
+        "vgg_cifar", f"{megabits}mbit", [ddp, "layerwise", "priority"], "--rounds=12", "--seconds=5"
     )
-    sending = communication["sending_seconds"]["value"] / communication["compute_seconds"]["value"]
-    print(f"sending over computing: {sending:.2f}; share of the bound: {communication['share_of_bound']}")
-    ratios = []
-    for name in ("layerwise", best):
-        pairs = zip(cases["priority"]["rates"], cases[name]["rates"], strict=True)
-        ratios.append([rate / baseline for rate, baseline in pairs])
-        show(f"priority over {name}", ratios[-1], "times")
-    return (
-        *(median(round_ratios).value for round_ratios in ratios),
-        communication["share_of_bound"]["value"],
-        sending,
-    )
+    compare("vgg_cifar", f"{2 * megabits}mbit", [ddp, "priority"], "--rounds=9", "--seconds=4")
+    ratio = found["priority"]
+    yield "vgg_cifar: 1.18, with an interval above 1.10", ratio.value >= 1.18 and ratio.low > 1.10
 
 
-def sweep(workload, link):
-    """Compare the strategies at one link rate of the sweep.
+def rows():
+    strategies = [best_ddp("seq2seq", "200mbit"), *WITH_ROWS]
+    ratio = compare("seq2seq", "200mbit", strategies, "--rounds=9", "--seconds=4")["priority"]
+    for workload in ("recom", "translator"):
+        compare(workload, "200mbit", ["ddp:1", *WITH_ROWS], "--rounds=6", "--seconds=3")
+    yield "seq2seq: 1.38, with an interval above 1.25", ratio.value >= 1.38 and ratio.low > 1.25
 
-    DDP's default buckets compete only on an unshaped link, where there is almost no communication to hide.
-    """
-    return compare(workload, link, BUCKETS if link == "none" else BUCKETS[:1], "--seconds=2")
+
+def unshaped():
+    for workload in ("vgg_cifar", "seq2seq"):
+        found = compare(workload, "none", ["ddp", "ddp:1", "priority"], "--rounds=12", "--seconds=5")
+        yield f"{workload} unshaped: 0.99", found["priority"].value >= 0.99 * max(1, found["ddp:1"].value)
+    for workload in ("recom", "translator"):
+        compare(workload, "none", ["ddp", "priority"], "--rounds=6", "--seconds=4")
+
+
+@contextlib.contextmanager
+def four_hosts(link):
+    """Start the test bed with shaped links, and yield the prefix of a command that runs on its head node."""
+    with tempfile.TemporaryDirectory(prefix="trainmark-testbed-", dir="/tmp") as folder:
+        testbed, hosts = ["env", f"CLUSTER_DIR={folder}", TESTBED], [f"n{number}" for number in range(1, 5)]
+        try:
+            for step in (["up", "4"], ["ssh"], *(["shape", host, link] for host in hosts)):
+                subprocess.run([*testbed, *step], check=True, stdout=subprocess.DEVNULL)
+            yield [*testbed, "on", "head"]
+        finally:
+            subprocess.run([*testbed, "down"], check=True)
+
+
+def four_ranks():
+    """The ranks share the machine's cores, so the link is slow enough to stay the limit."""
+    if os.getuid():
+        yield "four ranks, which need root", False
+        return
+    with four_hosts("100mbit") as prefix:
+        options = ["--hosts=n[1-4]", "--ranks=4", "--rounds=6", "--steps=8"]
+        compare("seq2seq", "100mbit on four hosts", ["ddp:1", *WITH_ROWS], *options, prefix=prefix)
 
 
 if __name__ == "__main__":
-    megabits = target_megabits()
-    links = [f"{megabits // 2}mbit", f"{megabits}mbit", f"{megabits * 2}mbit", "none"]
-    layerwise, ddp, share, sending = compare("vgg_cifar", links[1], BUCKETS + MORE_BUCKETS)
-    vgg = [sweep("vgg_cifar", link) for link in (links[0], *links[2:])]
-    seq2seq = [sweep("seq2seq", link) for link in (f"{megabits // 4}mbit", *links)]
-    targets = {
-        "vgg_cifar's sending takes 1.3 to 1.6 times its computing": 1.3 <= sending <= 1.6,
-        "there, 1.15 times layerwise": layerwise >= 1.15,
-        "there, 1.15 times the best DDP": ddp >= 1.15,
-        "there, 90% of the bound": share >= 0.9,
-        "seq2seq reaches 1.05 times layerwise on a slow link": max(result[0] for result in seq2seq[:-1])
-        >= 1.05,
-        "unshaped, both are within 5% of the best DDP": min(vgg[-1][1], seq2seq[-1][1]) >= 0.95,
-    }
+    parts = {"vgg": vgg, "rows": rows, "unshaped": unshaped, "four-ranks": four_ranks}
+    targets = dict(target for name in sys.argv[1:] or parts for target in parts[name]())
     print("", *(f"{name}: {'met' if met else 'MISSED'}" for name, met in targets.items()), sep="\n")
     sys.exit(not all(targets.values()))

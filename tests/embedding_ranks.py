@@ -1,5 +1,6 @@
 """Trains a model of awkward embeddings with `priority` and with DDP, in the ranks of `ranks.py`."""
 
+import copy
 import time
 from unittest import mock
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from trainmark.api import priority
 from trainmark.worker.protocol import LinkSpeed
@@ -22,6 +24,11 @@ SCENARIOS = {
     "clip_value": {"adam": True, "clip_value": 0.001},
     "accumulation": {"accumulates": True},
     "overflow": {"scales": True},
+}
+# Each with whether the table can still be sent by rows.
+HABITS = {
+    **dict.fromkeys(["one rank skips", "freezing", "abandoned backward", "copy"], True),
+    **dict.fromkeys(["second weight", "checkpoint in eval", "vmap"], False),
 }
 
 
@@ -97,6 +104,42 @@ def train(link, adam=False, accumulates=False, scales=False, late_penalty=False,
     return torch.cat([weight.flatten() for weight in module.state_dict().values()]), optimizer
 
 
+def unusual_script(habit, rows):
+    """Return the last weights of a script that has one unusual habit, and the tables that went by rows."""
+    rank = dist.get_rank()
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Embedding(ROWS, WIDTH), nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 1))
+    if habit == "second weight":
+        module[0].extra = nn.Parameter(torch.ones(ROWS))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    with mock.patch.object(planner, "measure_link", return_value=LINKS["slow"]):
+        model, optimizer = priority(module, optimizer, rows=rows)
+    model.train(habit != "checkpoint in eval")
+    for step in range(7):
+        words = torch.arange(4) + 10 * step + rank
+        if habit == "freezing":
+            module[1].requires_grad_(step not in (2, 3))
+        if habit == "copy" and step == 5:
+            optimizer.flush()
+            copy.deepcopy(module).double()(torch.arange(ROWS))
+        if habit == "checkpoint in eval" and step:
+            first = torch.ones(1, requires_grad=True)
+            x = checkpoint(lambda one, words: one * module[0](words), first, words, use_reentrant=True)
+            loss = module[2](module[1](x)).square().mean()
+        else:
+            loss = (torch.vmap(model) if habit == "vmap" and step else model)(words).square().mean()
+        if habit == "abandoned backward":
+            loss.backward(retain_graph=True)
+        optimizer.zero_grad()
+        if not (habit == "one rank skips" and step == 5 and rank):
+            loss.backward()
+        dist.all_reduce(loss.detach())
+        optimizer.step()
+        optimizer.zero_grad()
+    optimizer.close()
+    return torch.cat([weight.flatten() for weight in module.state_dict().values()]), optimizer.details
+
+
 def compare(distance):
     found = {}
     for scenario, options in SCENARIOS.items():
@@ -111,4 +154,7 @@ def compare(distance):
         train("slow", late_penalty=True)
     except RuntimeError as error:
         found["late penalty"] = str(error)
+    for habit in HABITS if torch.__version__ >= "2.3" else ():
+        (weights, details), (wanted, _) = (unusual_script(habit, rows) for rows in (True, False))
+        found[habit] = {"distance": distance(weights, wanted), **details}
     return found

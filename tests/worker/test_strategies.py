@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from commands import ROOT, distances_from_ddp
+from embedding_ranks import HABITS
 from torch import nn
 
 from trainmark.api import SGD, Part
@@ -64,6 +65,12 @@ def test_sending_the_touched_rows_reaches_ddps_weights(found, link, scenario):
     assert trained["tables_by_rows"].keys() == {
         f"{name}.weight" for name in ("padded", "shared", "bag", "rare", "sparse")
     }
+
+
+@pytest.mark.parametrize(("habit", "by_rows"), HABITS.items())
+def test_rows_change_nothing_for_an_unusual_script(found, habit, by_rows):
+    trained = found["embeddings"][habit]
+    assert (trained["distance"] < 1e-6, bool(trained["tables_by_rows"])) == (True, by_rows)
 
 
 def test_a_gradient_outside_the_touched_rows_is_refused_with_a_fix_that_works(found):

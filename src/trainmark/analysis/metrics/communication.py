@@ -33,7 +33,7 @@ class Communication:
     wait_seconds: Estimate | None
     share_of_bound: Estimate | None
     limit: str | None  # "network", "compute", "both" or "waiting". None if the rounds cannot tell
-    tables_by_rows: tuple[str, ...] = ()  # embeddings of which every round sent only the rows looked up
+    tables_by_rows: tuple[str, ...] = ()  # embeddings that every round sent by rows
 
 
 def _exchanges(trial: Trial) -> list[CommunicationStats]:

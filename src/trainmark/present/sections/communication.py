@@ -75,7 +75,9 @@ def _communication(report: Report) -> Document:
         if communication.bytes_per_step:
             case_ids.setdefault(_sentence(communication), []).append(case.id)
         if tables := communication.tables_by_rows:
-            sentence = f"Only the rows that some rank looked up were sent of {names(list(tables))}."
+            sentence = (
+                f"Of {names(list(tables))}, a step sent only the rows looked up, unless that was most rows."
+            )
             case_ids.setdefault(sentence, []).append(case.id)
     lines = [f"{sentence} ({names(ids)})" for sentence, ids in case_ids.items()]
     if any(communication.share_of_bound for _, communication in cases):

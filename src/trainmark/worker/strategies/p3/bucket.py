@@ -35,21 +35,27 @@ class Bucket:
         self.expected_bytes = share * self.buffer.nbytes
         self.slices = self.buffer.tensor_split(max(1, round(self.expected_bytes / slice_bytes)))
         self.awaited = len(weights)  # gradients that backward has yet to give
+        self.is_filled = False
         self.sending: list[Any] = []
         self.is_due = False  # a step has been taken, but is not yet applied to these weights
-        self._copied: list[tuple[Tensor | None, int]] = []
+        self._noted: list[tuple[Tensor | None, int]] = []
         self._had_all_gradients = True
 
-    def _note_gradients(self) -> None:
+    def can_fill(self) -> bool:
+        """Return whether `fill` would not wait for another rank."""
+        return True
+
+    def note_gradients(self) -> None:
+        """Note that no more gradients will come, and what they are now."""
         self.awaited = 0
-        self._copied = [
+        self._noted = [
             (tensor.grad, 0 if tensor.grad is None else tensor.grad._version) for tensor in self.weights
         ]
 
     @torch.no_grad()
     def fill(self, ranks: int) -> None:
         """Copy this rank's gradients into the buffer, divided by the number of ranks."""
-        self._note_gradients()
+        self.is_filled = True
         self._users.fill_(1)
         for index, (weight, mean) in enumerate(zip(self.weights, self._means)):
             if weight.grad is None:
@@ -61,16 +67,16 @@ class Bucket:
                 )
 
     def was_altered(self) -> bool:
-        """Return whether a gradient has changed since `fill` copied it."""
+        """Return whether a gradient has changed since backward gave it."""
         return any(
-            weight.grad is not copied or (copied is not None and copied._version != version)
-            for weight, (copied, version) in zip(self.weights, self._copied)
+            weight.grad is not noted or (noted is not None and noted._version != version)
+            for weight, (noted, version) in zip(self.weights, self._noted)
         )
 
     def end_backward(self) -> None:
         """Get ready for the next backward pass."""
-        self._had_all_gradients = all(copied is not None for copied, _ in self._copied)
-        self._copied, self.awaited = [], len(self.weights)
+        self._had_all_gradients = all(noted is not None for noted, _ in self._noted)
+        self._noted, self.awaited, self.is_filled = [], len(self.weights), False
 
     def _wait(self) -> None:
         for work in self.sending:
@@ -94,6 +100,9 @@ class RowBucket(Bucket):
         self._message = self.buffer
         self.reduced_bytes = 0  # in all steps so far
 
+    def can_fill(self) -> bool:
+        return self._agreement.is_reached()
+
     @torch.no_grad()
     def fill(self, ranks: int) -> None:
         self._rows = self._agreement.rows(self._table)
@@ -101,7 +110,7 @@ class RowBucket(Bucket):
             super().fill(ranks)
             self._message = self.buffer
         else:
-            self._note_gradients()
+            self.is_filled = True
             self._message = self._pack(self._rows, ranks)
         self.slices = self._message.tensor_split(len(self.slices))
         self.reduced_bytes += self._message.nbytes

@@ -68,7 +68,9 @@ class ScheduledOptimizer(Optimizer):
         self.details["overlaps_forward"] = clip_norm is None
         self._sender: Sender | None = None
         self._buckets: list[Bucket] = []
-        self._hooks: list[Any] = []
+        self._bucket_of: dict[Tensor, Bucket] = {}
+        self._gates: list[Any] = []
+        self._gradient_hooks: list[Any] = []
         self._arrived: set[int] = set()
         self._accumulates = False
         # The settings of the step that is not yet applied.
@@ -90,19 +92,21 @@ class ScheduledOptimizer(Optimizer):
         return sum(bucket.reduced_bytes for bucket in self._buckets if isinstance(bucket, RowBucket))
 
     def _drop_plan(self) -> None:
-        """Finish the last step, and release the hooks and the buffers."""
+        """Finish the last step, and release the gates and the buffers."""
         self.flush()
-        for hook in self._hooks:
-            hook.remove()
-        self._sender, self._buckets, self._hooks = None, [], []
+        for gate in self._gates:
+            gate.remove()
+        self._sender, self._buckets, self._bucket_of, self._gates = None, [], {}, []
 
     def _adopt(self, plan: Plan) -> Sender:
         self._buckets = plan.buckets
-        bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.weights}
-        for weight, bucket in bucket_of.items():
-            self._hooks.append(weight.register_post_accumulate_grad_hook(self._on_gradient(bucket)))
+        self._bucket_of = {weight: bucket for bucket in self._buckets for weight in bucket.weights}
+        if not self._gradient_hooks:  # only once, as a weight that is frozen meanwhile takes no new hook
+            self._gradient_hooks = [
+                weight.register_post_accumulate_grad_hook(self._on_gradient) for weight in self._weights
+            ]
         if plan.defers_updates:
-            self._add_gates(bucket_of)
+            self._add_gates(self._bucket_of)
         return Sender(plan, self._group, self._lane, has_pause=self._scaler is not None)
 
     def _add_gates(self, bucket_of: dict[Tensor, Bucket]) -> None:
@@ -117,9 +121,9 @@ class ScheduledOptimizer(Optimizer):
         for module, weights in needs.items():
             if weights:
                 gate = self._gate(list(dict.fromkeys(bucket_of[weight] for weight in weights)))
-                self._hooks.append(module.register_forward_pre_hook(gate, prepend=True))
+                self._gates.append(module.register_forward_pre_hook(gate, prepend=True))
         gate_all = self._gate(self._buckets)
-        self._hooks += [
+        self._gates += [
             # Evaluation can take paths that training did not show.
             self._model.register_forward_pre_hook(
                 lambda model, _: None if model.training and torch.is_grad_enabled() else gate_all(),
@@ -140,24 +144,22 @@ class ScheduledOptimizer(Optimizer):
 
         return gate
 
-    def _on_gradient(self, bucket: Bucket) -> Callable[[Tensor], None]:
-        def hook(weight: Tensor) -> None:
-            if bucket.is_due:
-                raise RuntimeError(
-                    "a weight was used outside the model before its last update; call optimizer.flush() first"
-                )
-            if self._accumulates or self._sender is None:
-                return
-            if id(weight) in self._arrived:
-                raise RuntimeError(
-                    "a weight got a second gradient before optimizer.step(); "
-                    "run all but the last backward pass under optimizer.no_sync()"
-                )
-            self._arrived.add(id(weight))
-            self._planner.note_gradient(weight)
-            self._sender.take_gradient(bucket)
-
-        return hook
+    def _on_gradient(self, weight: Tensor) -> None:
+        bucket = self._bucket_of[weight]
+        if bucket.is_due:
+            raise RuntimeError(
+                "a weight was used outside the model before its last update; call optimizer.flush() first"
+            )
+        if self._accumulates or self._sender is None:
+            return
+        if id(weight) in self._arrived:
+            raise RuntimeError(
+                "a weight got a second gradient before optimizer.step(); "
+                "run all but the last backward pass under optimizer.no_sync()"
+            )
+        self._arrived.add(id(weight))
+        self._planner.note_gradient(weight)
+        self._sender.take_gradient(bucket)
 
     def step(self, closure: Any = None) -> Any:
         """Start the remaining all-reduces, and defer the update.
@@ -197,7 +199,8 @@ class ScheduledOptimizer(Optimizer):
             bucket.is_due = True
         if self._clip_norm is not None or not self._sender.plan.defers_updates:
             self.flush()
-        if not self.is_planned and self._planner.end_step():
+        self._planner.end_backward(had_step=True)
+        if self._planner.can_make_final_plan:
             self._drop_plan()
             self._sender = self._adopt(self._planner.final_plan())
 
@@ -243,7 +246,7 @@ class ScheduledOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._sender and self._arrived:  # a backward pass with no step: the other ranks expect the rest
             self._sender.finish()
-            self._planner.forget_backward()
+            self._planner.end_backward(had_step=False)
             self._arrived.clear()
             for bucket in self._buckets:
                 if not bucket.is_due:
@@ -263,6 +266,8 @@ class ScheduledOptimizer(Optimizer):
         """Finish the last step, and leave the model and the wrapped optimizer as they were."""
         self._drop_plan()
         self._planner.close()
+        for hook in self._gradient_hooks:
+            hook.remove()
 
     def state_dict(self) -> Any:
         self.flush()

@@ -33,6 +33,11 @@ def _bytes(weights: Iterable[Tensor]) -> int:
     return sum(weight.nbytes for weight in weights)
 
 
+def _kind(weight: Tensor, tables: dict[Tensor, Table]) -> object:
+    """Return a key that is equal for weights that can share a bucket."""
+    return tables.get(weight) or weight.dtype
+
+
 @dataclass(frozen=True)
 class Plan:
     """The messages of a step. It is the same on every rank."""
@@ -108,14 +113,23 @@ class Planner:
     def note_gradient(self, weight: Tensor) -> None:
         if not self.is_final:
             self._marks[weight] = self._clock.mark()
+            for table in self._shares:
+                table.lookups()  # as the final plan will, at the first gradient
 
-    def forget_backward(self) -> None:
-        """Leave a backward pass that led to no step out of the timings."""
+    def end_backward(self, had_step: bool) -> None:
+        """Call this when all slices of a backward pass are under way."""
+        if had_step and not self.is_final:
+            self._learn_from_step()
         self._marks = {}
+        for table in self._shares:
+            table.end_backward(had_step)
 
-    def end_step(self) -> bool:
-        """Learn from a step whose slices are all under way. Return whether the final plan can be made."""
-        marks, end, self._marks = self._marks, self._clock.mark(), {}
+    @property
+    def can_make_final_plan(self) -> bool:
+        return not self.is_final and len(self._timings) > _TIMED_STEPS
+
+    def _learn_from_step(self) -> None:
+        marks, end = self._marks, self._clock.mark()
         self._clock.synchronize()
         first = next(iter(marks.values()), end)
         self._timings.append(
@@ -126,7 +140,6 @@ class Planner:
                 self._drop(table)
             else:
                 shares.append(share)
-        return len(self._timings) > _TIMED_STEPS
 
     def _drop(self, table: Table) -> None:
         table.close()
@@ -156,7 +169,7 @@ class Planner:
     def _neighbours(self, tables: dict[Tensor, Table]) -> list[list[Tensor]]:
         """Group small neighbouring layers, in the order in which the forward pass needs them."""
         groups: list[list[Tensor]] = []
-        for _, alike in itertools.groupby(self._layers, lambda layer: tables.get(layer[0], layer[0].dtype)):
+        for _, alike in itertools.groupby(self._layers, lambda layer: _kind(layer[0], tables)):
             layers, before = list(alike), _bytes(itertools.chain(*groups))
             for run in schedule.pack([*map(_bytes, layers)], self._slice_bytes if self._link else 0, before):
                 groups.append([weight for index in run for weight in layers[index]])
@@ -174,7 +187,7 @@ class Planner:
             self._message_seconds,
         ):
             for weight in weights[run.start : run.stop]:
-                groups.setdefault((run, tables.get(weight, weight.dtype)), []).append(weight)
+                groups.setdefault((run, _kind(weight, tables)), []).append(weight)
         return list(groups.values())[::-1]
 
     def _plan(
@@ -200,7 +213,7 @@ class Planner:
             order = schedule.by_need(ready, [*map(self._sending_seconds, sizes)])
         else:
             order = schedule.by_readiness(ready)
-        names = {weight: name for name, weight in self._model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self._model.named_parameters()}
         self.details.update(
             messages=len(slices),
             defers_updates=defers_updates,

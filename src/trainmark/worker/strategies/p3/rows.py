@@ -15,8 +15,9 @@ _MAX_ROW_SHARE = 0.8  # of a table's rows; with more, the whole table is sent
 
 
 def _is_plain_embedding(module: nn.Module) -> bool:
-    """Return whether the module's first argument is known to be the rows that it reads."""
-    return type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
+    """Return whether the module has only a table, of which its first argument names the rows to read."""
+    names = [name for name, _ in module.named_parameters(recurse=False)]
+    return names == ["weight"] and type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
 def nonzero_rows(gradient: Tensor) -> Tensor:
@@ -32,20 +33,33 @@ class Table:
         self.weight = weight
         self._is_touched = weight.new_zeros(len(weight), dtype=torch.uint8)
         self._lookups = 0  # repeats included. The host knows it without reading the device
-        self._hooks = [module.register_forward_hook(self._note, with_kwargs=True) for module in modules]
+        self._before_backward: tuple[Tensor, int] | None = None
 
-    def _note(self, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
-        if module.training or torch.is_grad_enabled():  # a checkpointed block first runs without gradients
-            rows = args[0] if args else kwargs["input"]
-            rows = rows.values() if rows.is_nested else rows
-            self._is_touched.index_fill_(0, rows.flatten().long(), 1)
-            self._lookups += rows.numel()
+        def note(module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
+            # A copy of the model keeps this hook. A checkpointed block first runs without gradients.
+            trains = module.weight is weight and (module.training or torch.is_grad_enabled())
+            if trains and not torch._C._are_functorch_transforms_active():  # which forbid side effects
+                rows = args[0] if args else kwargs["input"]
+                rows = rows.values() if rows.is_nested else rows
+                self._is_touched.index_fill_(0, rows.flatten().long(), 1)
+                self._lookups += rows.numel()
 
-    def take_lookups(self) -> tuple[Tensor, int]:
-        """Return a byte for each row that says whether it was looked up, and the number of lookups."""
-        taken = self._is_touched, self._lookups
-        self._is_touched, self._lookups = torch.zeros_like(self._is_touched), 0
-        return taken
+        self._hooks = [module.register_forward_hook(note, with_kwargs=True) for module in modules]
+
+    def lookups(self) -> tuple[Tensor, int]:
+        """Return a byte for each row that says whether the step looked it up, and the number of lookups.
+
+        The first call in a backward pass fixes the answer, since the ranks agree on the rows from then on.
+        """
+        self._before_backward = self._before_backward or (self._is_touched.clone(), self._lookups)
+        return self._before_backward
+
+    def end_backward(self, had_step: bool) -> None:
+        """Forget the lookups, unless no step followed: another backward pass may then need them."""
+        self._before_backward = None
+        if had_step:
+            self._is_touched.zero_()
+            self._lookups = 0
 
     def gradient(self) -> Tensor | None:
         gradient = self.weight.grad
@@ -70,7 +84,7 @@ class Table:
         Return None if on some rank the gradient reaches other rows, as a penalty on the weights makes it do.
         This waits for the device.
         """
-        is_touched, lookups = self.take_lookups()
+        is_touched, lookups = self.lookups()
         gradient = self.gradient()
         strays = 0 if gradient is None else int((nonzero_rows(gradient) & (is_touched == 0)).sum())
         totals = torch.tensor([lookups, strays], device=self.weight.device)
@@ -106,17 +120,21 @@ class RowAgreement:
         self._tables, self._group = tables, group
         self._sizes = [len(table.weight) for table in tables]
         # The hosts of accelerators add up their lookups among themselves, so that none waits for its device.
-        self._host_group = None if tables[0].weight.is_cpu else dist.new_group(backend="gloo")
+        self._host_group: Any = None if tables[0].weight.is_cpu else dist.new_group(backend="gloo")
         self._works: list[Any] = []
         self._is_touched = self._lookups = torch.empty(0)
 
     def start(self) -> None:
         """Begin to combine the ranks' lookups. Call this once the step has made them all."""
-        masks, lookups = zip(*(table.take_lookups() for table in self._tables))
+        masks, lookups = zip(*(table.lookups() for table in self._tables))
         self._is_touched, self._lookups = torch.cat(masks), torch.tensor(lookups, device="cpu")
         self._works = [dist.all_reduce(self._is_touched, dist.ReduceOp.MAX, self._group, async_op=True)]
         if self._host_group is not None:
             self._works.append(dist.all_reduce(self._lookups, group=self._host_group, async_op=True))
+
+    def is_reached(self) -> bool:
+        """Return whether `rows` would return without waiting for another rank's host."""
+        return bool(self._works[-1].is_completed())
 
     def rows(self, table: Table) -> Tensor | None:
         """Return the rows to send in this step, or None for the whole table."""

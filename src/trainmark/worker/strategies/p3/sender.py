@@ -30,9 +30,10 @@ class Sender:
         self._ranks = dist.get_world_size(group)
         self._pause = plan.first_after_backward if has_pause else len(plan.queue)
         self._sent, self._has_begun = 0, False
+        self._unfilled: list[Bucket] = []  # though they have all their gradients
 
     def _send(self, until: int) -> None:
-        while self._sent < until and not self.plan.queue[self._sent][0].awaited:
+        while self._sent < until and self.plan.queue[self._sent][0].is_filled:
             bucket, index = self.plan.queue[self._sent]
             if bucket.slices[index].numel():
                 bucket.sending.append(dist.all_reduce(bucket.slices[index], group=self._lane, async_op=True))
@@ -45,11 +46,18 @@ class Sender:
         self._has_begun = True
 
     def take_gradient(self, bucket: Bucket) -> None:
-        """Note that backward has finished one of the bucket's weights, and send what is then ready."""
+        """Note that backward has finished one of the bucket's weights, and send what is then ready.
+
+        It never waits for another rank, which may run no backward pass in this step.
+        """
         self._begin()
         bucket.awaited -= 1
         if not bucket.awaited:
-            bucket.fill(self._ranks)
+            bucket.note_gradients()
+            self._unfilled.append(bucket)
+        for complete in [complete for complete in self._unfilled if complete.can_fill()]:
+            self._unfilled.remove(complete)
+            complete.fill(self._ranks)
             self._send(self._pause)
 
     def finish(self, flag: Tensor | None = None) -> None:
@@ -57,12 +65,14 @@ class Sender:
         self._begin()
         for bucket in self.plan.buckets:
             if bucket.awaited:
+                bucket.note_gradients()
+            if not bucket.is_filled:
                 bucket.fill(self._ranks)
         self._send(self._pause)
         work = None if flag is None else dist.all_reduce(flag, group=self._group, async_op=True)
         self._send(len(self.plan.queue))
         if work:
             work.wait()
-        self._sent, self._has_begun = 0, False
+        self._sent, self._has_begun, self._unfilled = 0, False, []
         for bucket in self.plan.buckets:
             bucket.end_backward()
