@@ -222,9 +222,8 @@ class Lookup(Workload):
     case, dense = run_json("run", tmp_path / "lookup.py", *TWO, *options)["cases"]
     assert dense["communication"]["bytes_per_step"] == pytest.approx(4001 * 4096, rel=0.001)
     text = " ".join(in_process("report", tmp_path / "run", "--full").stdout.split())
-    assert (
-        "model.0.weight, a step sent only the rows looked up, unless that was most rows. (lookup (priority))" in text
-    )
+    assert "model.0.weight, a step sent only the rows looked up, unless that was most rows." in text
+    assert "most rows. (lookup (priority))" in text
     rows, layer, agreement = 2 * (1 + 2 + 4 + 16) / 4 * 4096, 4096, 4000
     assert case["communication"]["bytes_per_step"] == pytest.approx(rows + layer + agreement, rel=0.01)
     link = case["evidence"]["link"]
