@@ -10,6 +10,7 @@ from commands import ROOT, TINY, by_workload, in_process, read_json, run_json
 from logs import save
 from runs import plan_setup, platform, write_run
 
+import trainmark
 from trainmark.analysis.compare.scaling import find_scaling
 from trainmark.analysis.report import make_report
 from trainmark.errors import UserError
@@ -62,6 +63,11 @@ def test_a_commands_metrics_reach_its_report_and_its_paired_comparisons(run):
     assert all(case["inference"] for case in report["cases"])
     text = in_process("report", path).stdout
     assert all(name in text for name in ("latency", "accuracy", "ttft_seconds_p99", "within ttft 500 ms"))
+
+
+def test_a_commands_metrics_are_columns_of_the_frame_of_trials(run):
+    trials = trainmark.load(run[0]).to_pandas(rounds=True)
+    assert [*trials[trials.workload == "decode"].latency] == [20, 30]
 
 
 def test_the_example_for_serving_has_the_formats_metrics_and_its_own(run):

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 def trials_sheet(report: Report) -> Table:
     """Return a row for each trial that has ended, with its case's axes and its own value of each metric."""
-    metrics = [name for name in METRICS if name != RATE.name]
+    own = (name for case in report.cases for trial in case.rounds for name in trial.metrics)
+    metrics = [name for name in dict.fromkeys([*METRICS, *own]) if name != RATE.name]
     header = ["id", "workload", "round", "status", "reason", "rate", "unit", *vars(UNSTATED)]
-    header += ["hosts", "leg", "interleaved", "origin", *metrics]
+    header += ["hosts", "leg", "interleaved", "origin"]
+    header += [f"metric.{name}" if name in header else name for name in metrics]
     rows = [
         [
             case.id,
