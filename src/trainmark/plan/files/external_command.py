@@ -18,7 +18,7 @@ from trainmark.plan.files import validation
 from trainmark.plan.files.command_metrics import CommandMetrics
 from trainmark.plan.files.output_patterns import Figure, Patterns, Take
 from trainmark.plan.options.param_values import BUILT_IN, INTERPRETER, NAME
-from trainmark.plan.options.script_options import ItemsPerStep, ScriptWords, unit_of
+from trainmark.plan.options.script_options import SHELL_OPERATORS, ItemsPerStep, ScriptWords, unit_of
 from trainmark.plan.options.types import Command, Line
 from trainmark.worker.params import split_params
 
@@ -39,12 +39,11 @@ FORMATS = {
     "sglang": "tokens",
 }
 _PLACEHOLDER = re.compile(rf"(?<!\$)\{{({NAME})\}}")
-_SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
 _KEYS_OF_SCRIPT = ("script", "items_per_step", "command", "folder", "map")
 
 
 def _no_shell(words: list[str]) -> list[str]:
-    if operator := next((word for word in words if word in _SHELL_OPERATORS), None):
+    if operator := next((word for word in words if word in SHELL_OPERATORS), None):
         raise ValueError(f"""no shell runs the command, so {operator} means nothing. Write bash -c "...".""")
     return words
 

@@ -16,7 +16,7 @@ MAX_ITEMS_PER_STEP = 10**12
 _FACTOR = r"(?:[0-9]{1,13}|\{[A-Za-z_][\w-]*\})"
 _ITEMS = re.compile(rf"({_FACTOR}(?:\s*[*/]\s*{_FACTOR})*)(?:\s+([A-Za-z][A-Za-z -]{{0,30}}?)(?:/s)?)?")
 _LAUNCHERS = re.compile(r"python[\d.]*|\{python\}|torchrun|accelerate|deepspeed|srun|mpirun")
-_SHELL_OPERATORS = ("|", "||", "&", "&&", ";", ">", ">>", "<", "2>&1")
+SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
 
 
 def _script_words(value: Any) -> Any:
@@ -33,7 +33,7 @@ def _script_words(value: Any) -> Any:
         raise ValueError(f"trainmark starts the script and its ranks, so leave out {first}. {example}.")
     if not is_file_name(first) or "=" in first.partition("/")[0]:
         raise ValueError(f"'{first:.80}' is not a Python file. {example}. Export any variable beforehand.")
-    if operator := next((word for word in words if word in _SHELL_OPERATORS), None):
+    if operator := next((word for word in words if word in (*SHELL_OPERATORS, "&")), None):
         raise ValueError(f"no shell runs the script, so {operator} means nothing. Its output is in the logs.")
     return words
 
