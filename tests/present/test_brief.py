@@ -14,6 +14,8 @@ from trainmark.analysis.finding import Finding
 from trainmark.analysis.report import make_report
 from trainmark.present.brief import brief
 from trainmark.present.document import Table, as_text
+from trainmark.present.names import describe_value
+from trainmark.present.sections.headline import headline, key_findings, tone_of
 from trainmark.present.tidying import without_constant_columns
 from trainmark.worker.protocol import Load
 
@@ -112,6 +114,24 @@ def test_an_unfinished_run_says_how_far_it_is_and_how_to_finish(tmp_path):
     text = words(shown(tmp_path, lambda case, n: 5.0 if n == 1 else None, workloads="wlm", rounds=3))
     assert "Results use the 1 of 3 trials finished so far" in text
     assert "To finish it: trainmark run --resume run" in text
+
+
+def test_an_unfinished_run_counts_the_cases_that_have_a_rate(tmp_path):
+    text = shown(tmp_path, lambda case, n: 5.0 if case.workload == "wlm" else None, workloads="wlm,vae")
+    assert text.startswith("1 of 2 cases has a rate.")
+
+
+def test_the_page_of_a_suite_with_a_skipped_workload_says_that_it_has_no_score(tmp_path):
+    report = make_report(write_run(tmp_path / "run", lambda case, n: 5.0, skip="vae", rounds=6).read())
+    assert headline(report)[0].endswith("but a part of the suite did not run")
+    assert tone_of(report) == "warn"
+    assert key_findings(report)[0].startswith("No score: the suite also needs vae to be ok. Partial score")
+
+
+def test_two_paths_that_end_alike_keep_different_names():
+    assert describe_value("data", "/lustre/projects/imagenet/train") != describe_value(
+        "data", "/nvme/local-copies/imagenet/train"
+    )
 
 
 def test_what_only_sentences_need_stays_out_of_the_json(tmp_path):

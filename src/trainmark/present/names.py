@@ -1,20 +1,18 @@
 """Names cases by what differs between them."""
 
 import collections
-import re
 from collections.abc import Sequence
 
 from trainmark.analysis.results import CaseResult
 from trainmark.plan.axes import PARAM_PREFIX, param_axis
 from trainmark.worker.params import split_params
 
-_LONG_PATH = re.compile(r"(?=\S{23})\S*((?:/[^\s/]+){2})")  # its last two parts are kept
 _NAMED_AXES = ("cudnn", "link_rate", "recompute", "loader", "stack")  # whose values do not explain themselves
 
 
 def describe_value(axis: str, value: object) -> str:
     """Format an axis value for a label, with the axis's name where the value alone is unclear."""
-    text = _LONG_PATH.sub(r"…\1", str(value))
+    text = str(value)
     if axis.startswith(PARAM_PREFIX):
         return f"{axis.removeprefix(PARAM_PREFIX)} {text}"
     if axis == "ranks":

@@ -55,7 +55,7 @@ def _claim(comparison: Comparison) -> str:
     remedy = (
         f"About {comparison.rounds_to_settle:,} rounds should settle it."
         if comparison.rounds_to_settle
-        else "More rounds are unlikely to settle it."
+        else "These rounds cannot say how many more would settle it."
     )
     return f"{ahead} ran {size} as {behind} {interval}, {doubt}. {remedy}"
 

@@ -50,9 +50,10 @@ def _rates(report: Report) -> list[str]:
         case, rate = rated[0]
         figure = with_interval(rate, case.marked_unit(case.unit))
         return [f"{case.workload}: {marked(figure, case.verified, case.cut_short)}."]
+    which = share_of(len(rated), len(report.cases), "case").capitalize()
     if len(rated) == len(report.cases):
-        return [f"{share_of(len(rated), len(rated), 'case').capitalize()} ran, at the rates below."]
-    return []
+        return [f"{which} ran, at the rates below."]
+    return [f"{which} {'has' if len(rated) == 1 else 'have'} a rate."] if rated else []
 
 
 def _not_ok(report: Report) -> list[str]:

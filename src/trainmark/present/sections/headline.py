@@ -220,6 +220,8 @@ def headline(report: Report) -> tuple[str, str]:
         return ", ".join(filter(None, [result, caveats("unverified" in result, is_cut_short)])), "warn"
     if is_first_look(report):
         return f"{_result(report)}{', a first look' * bool(report.score or not report.comparisons)}", "warn"
+    if any(entry.missing for entry in asked_scores(report)):
+        return f"{_result(report)}, but a part of the suite did not run", "warn"
     return _result(report), "" if report.comparisons and not report.score else "good"
 
 
@@ -239,8 +241,7 @@ def _outcomes(report: Report) -> list[str]:
         return [*action_lines(report.acceptance, report.fleet), *doubt_lines(report.fleet)]
     if report.fleet:
         return [*doubt_lines(report.fleet), *median_host_sentences(report), *score_meaning(report)]
-    ran = {case.workload for case in report.cases}
-    scores = [score_sentence(entry) for entry in asked_scores(report) if ran.issuperset(entry.missing)]
+    scores = [*map(score_sentence, asked_scores(report))]
     is_score_headline = len(scores) <= 1 and report.score and report.passed
     said = f"{headline(report)[0]}."
     return [

@@ -135,7 +135,7 @@ def fleet_headline(health: FleetVerdict) -> tuple[str, str]:
     """Return the result for hosts of which none has a fault, and its tone."""
     total = count(len(health.hosts), "host")
     if any(host.status == "pending" for host in health.hosts):
-        return f"No fault has been found so far in {total}", "warn"
+        return "No fault has been found so far, but not every host has finished", "warn"
     if len(health.hosts) == 1:
         return "The only host ran its cases, but there is no other to compare it with", "warn"
     if unclear := _unclear_hosts(health):
