@@ -24,10 +24,9 @@ BUCKETS = ["ddp:0.25", "ddp:1", "ddp:4", "ddp"]
 WITH_ROWS = ["priority-dense", "priority"]
 
 
-def run(workload, strategies, *options, prefix=()):
-    """Return the report of a run on two ranks, unless the options say otherwise."""
+def run(workload, strategies, *options, ranks=2, prefix=()):
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--ranks=2", "--size=small", f"--strategy={','.join(strategies)}", *options]
+        options = [f"--ranks={ranks}", "--size=small", f"--strategy={','.join(strategies)}", *options]
         return json.loads(
             quietly(*prefix, *TRAINMARK, "run", workload, *options, f"--out={folder}/run", "--format=json")
         )
@@ -41,10 +40,10 @@ def best_ddp(workload, link):
     return max(rates, key=rates.get)
 
 
-def compare(workload, link, strategies, *options, prefix=()):
+def compare(workload, link, strategies, *options, ranks=2, prefix=()):
     """Print each strategy's paired ratio to the first, and return the ratios by name."""
     shaping = [] if prefix else [f"--link-rate={link}"]
-    report = run(workload, strategies, *shaping, *options, prefix=prefix)
+    report = run(workload, strategies, *shaping, *options, ranks=ranks, prefix=prefix)
     print(f"\n{workload} at {link}")
     baseline, ratios = report["cases"][0], {}
     for case in report["cases"]:
@@ -98,7 +97,8 @@ def four_hosts(link):
         try:
             for step in (["up", "4"], ["ssh"], *(["shape", host, link] for host in hosts)):
                 subprocess.run([*testbed, *step], check=True, stdout=subprocess.DEVNULL)
-            yield [*testbed, "on", "head"]
+            # Each host sees all of the machine's cores, and their threads would spin against each other.
+            yield [*testbed, "on", "head", "env", "OMP_NUM_THREADS=1"]
         finally:
             subprocess.run([*testbed, "down"], check=True)
 
@@ -109,8 +109,8 @@ def four_ranks():
         yield "four ranks, which need root", False
         return
     with four_hosts("100mbit") as prefix:
-        options = ["--hosts=n[1-4]", "--ranks=4", "--rounds=6", "--steps=8"]
-        compare("seq2seq", "100mbit on four hosts", ["ddp:1", *WITH_ROWS], *options, prefix=prefix)
+        options = ["--hosts=n[1-4]", "--rounds=6", "--steps=8"]
+        compare("seq2seq", "100mbit on four hosts", ["ddp:1", *WITH_ROWS], *options, ranks=4, prefix=prefix)
 
 
 if __name__ == "__main__":
