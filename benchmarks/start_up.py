@@ -40,7 +40,7 @@ if __name__ == "__main__":
     )
     show("--help over an empty interpreter", [second / first for first, second in pairs], "times")
     met = [
-        show("trainmark --help", [second for _, second in pairs], "s", at_most=0.4),
+        show("trainmark --help", [second for _, second in pairs], "s", at_most=0.2),
         show("start of a trial", trial_starts("wlm"), "s", at_most=0.5),
         show("start of a trial of two ranks", trial_starts("wlm", "--ranks", "2"), "s", at_most=0.5),
     ]
