@@ -26,6 +26,8 @@ class Testbed:
             "CLUSTER_DIR": str(folder),
             "TRAINMARK_CACHE": f"{folder}/home/cache",
             "OMP_NUM_THREADS": "1",
+            # All test beds share /tmp and their host names, and so would share Open MPI's session folders.
+            "OMPI_MCA_orte_tmpdir_base": f"{folder}/home",
         }
 
     @functools.cached_property

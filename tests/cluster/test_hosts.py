@@ -5,7 +5,7 @@ import time
 import numpy
 import pytest
 import torch
-from commands import TINY, by_workload, processes_naming, wait_for, write_workload
+from commands import TINY, by_workload, processes_naming, trainmark, wait_for, write_workload
 
 pytestmark = pytest.mark.cluster
 
@@ -47,6 +47,24 @@ def test_mpich_and_open_mpi_5_carry_a_long_environment_and_a_long_request(bed, f
     }
     report = bed.json("run", *options, *TWO, "--launcher", "mpirun", "--out", folder / "run", env=variables)
     assert (report["cases"][0]["rates"], report["cases"][0]["hosts"]) == ([2 * 300_000], ["n2", "n1"])
+
+
+def test_no_mpirun_depends_on_the_session_folder_that_all_others_share(bed, folder):
+    base = bed.folder / "sessions"
+    base.mkdir()
+    blocked = {base / f"ompi.{host}.0" for host in ("head", "n1", "n2")}
+    for path in blocked:
+        path.touch()
+    (folder / "suite.toml").write_text(
+        "[workloads.echo]\ncommand = 'echo rate: 5'\nrate_per_rank = 'rate: (.+)'"
+    )
+    options = ["--suite", folder / "suite.toml", "--site", bed.bare_site, "--stack", "bare", *TWO]
+    options += ["--launcher", "mpirun", "--out", folder / "run"]
+    prefix = [*bed.prefix(), "env", f"OMPI_MCA_orte_tmpdir_base={base}"]
+    done = trainmark("run", *options, "--format", "json", prefix=prefix)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["cases"][0]["rates"] == [10]
+    assert set(base.iterdir()) == blocked
 
 
 @pytest.mark.parametrize("launcher", ["ssh", "mpirun"])

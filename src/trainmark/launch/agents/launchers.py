@@ -1,6 +1,7 @@
 """The commands that start an agent on a host, with its standard input and output piped to the driver."""
 
 import os
+import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -135,6 +136,9 @@ def _mpirun(host: str, options: Sequence[str], timeout_seconds: int) -> Launch:
     defaults = {"SLURM_OVERLAP": "1"}  # each mpirun starts its own daemons
     if os.getuid() == 0:
         defaults.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
+    # A user's mpiruns of Open MPI 4 share one session folder, which one can remove as another creates it.
+    if os.access(base := os.environ.get("OMPI_MCA_orte_tmpdir_base", "/tmp"), os.W_OK):  # noqa: SIM112
+        defaults["OMPI_MCA_orte_top_session_dir"] = f"{base}/ompi.{secrets.token_hex(6)}"
     if "OAR_JOB_ID" in os.environ:
         defaults.update(
             OMPI_MCA_plm_rsh_agent="oarsh", PRTE_MCA_plm_ssh_agent="oarsh", HYDRA_LAUNCHER_EXEC="oarsh"
