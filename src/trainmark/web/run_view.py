@@ -105,12 +105,13 @@ class RunView:
         stop_seconds = invocations.stop_requested_seconds(path, driver) if driver else None
         is_stopping = is_running and (stop_seconds is not None or self._launcher.was_signalled(name))
         job = None if is_running else self._run_index.halts.job_state(path)
+        # The count is read first, so that every trial in it is in the report too.
+        now = self._run_index.live(path) if driver else Live()
         version = plain(f"{self._run_index.version(path)}-{is_running}-{is_stopping}-{job and job.detail}")
         report = rates = None
         if version != seen:
             page, parts = self._page(name, path, is_running, is_stopping)
             report, rates = render.render_body(page), render.render_parts(parts)
-        now = self._run_index.live(path) if driver else Live()
         sentence = _stopping_sentence(driver, stop_seconds) if is_stopping else live.sentence(now, driver)
         may_stop = bool(self._form) and (invocations.is_own(path, driver) if driver else is_running)
         return PageState(
