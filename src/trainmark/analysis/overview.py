@@ -99,5 +99,5 @@ def make_overview(run: Run, metric: Metric = RATE) -> Report:
         cases=list(results.values()),
         comparisons=[] if score else compare_cases(setup.cases, results),
         lost_records=run.unrepaired_records,
-        names_workloads=bool(plan.workloads or plan.script),
+        names_workloads=plan.names_workloads,
     )

@@ -260,5 +260,5 @@ def make_report(run: Run) -> Report:
         platform=setup.platform,
         problems=find_problems(setup.platform, setup.device) if setup.platform else [],
         lost_records=run.unrepaired_records,
-        names_workloads=bool(manifest.plan.workloads or manifest.plan.script),
+        names_workloads=manifest.plan.names_workloads,
     )

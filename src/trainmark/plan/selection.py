@@ -31,7 +31,7 @@ class Selected:
 
 def select(plan: Plan, suite: Suite) -> dict[str, Entry]:
     """Return the suite entries to run, by name. A workload from outside the suite has no weight."""
-    entries = {} if plan.workloads or plan.script else dict(suite.workloads)
+    entries = {} if plan.names_workloads else dict(suite.workloads)
     for given in plan.workloads:
         if is_file_name(given):
             name, entry = Path(given).stem, Entry(workload=given, weight=0)

@@ -168,6 +168,11 @@ class Plan(validation.TomlTable):
     start_timeout: Seconds | None = None
 
     @property
+    def names_workloads(self) -> bool:
+        """Whether the user named workloads or a script, in place of a whole suite."""
+        return bool(self.workloads or self.script)
+
+    @property
     def tests_accuracy(self) -> bool:
         """Whether the run trains for a number of epochs or to a target accuracy."""
         return bool(self.epochs or self.target_accuracy)
